@@ -1,0 +1,1 @@
+"""Exact int8 inference and blocked memory layouts for JAX."""

@@ -1,0 +1,1 @@
+"""The public operations: check, normalise, and hand one plain problem to a backend."""
