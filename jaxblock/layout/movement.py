@@ -1,0 +1,104 @@
+"""Moves an array from one layout to another with one pad, one transpose and one slice.
+
+A layout writes each logical index as digits: the number of its block, then one digit per inner
+block. Cut the digits of two layouts at each other's boundaries, and they are the same digits in
+a different order. That order is the transpose.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxblock.layout.tags import Layout, row_major
+
+Digit = tuple[int, int]  # A logical dimension, and the digit's place value in its index.
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
+def move(data: jax.Array, dims: tuple[int, ...], source: Layout, target: Layout) -> jax.Array:
+    """`data`, the physical array of `source` after any batch axes, as that of `target`."""
+    cuts = [
+        sorted({place for d, place in _digits(source) + _digits(target) if d == dim})
+        for dim in range(source.ndim)
+    ]
+    if any(high % low for places in cuts for low, high in itertools.pairwise(places)):
+        # Blocks such as 12 and 16 have no digits in common.
+        plain = row_major(source.ndim)
+        return move(move(data, dims, source, plain), dims, plain, target)
+
+    batch = data.shape[: data.ndim - len(_digits(source))]
+    whole = [(n + cut[-1] - 1) // cut[-1] * cut[-1] for n, cut in zip(dims, cuts, strict=True)]
+    sizes = {
+        (dim, low): high // low
+        for dim, places in enumerate(cuts)
+        for low, high in itertools.pairwise([*places, whole[dim]])
+    }
+    before, after = _cut_digits(source, cuts), _cut_digits(target, cuts)
+
+    data = resize(data, batch + source.physical_shape(whole))
+    data = data.reshape(*batch, *(sizes[digit] for digit in before))
+    data = data.transpose(*range(len(batch)), *(len(batch) + before.index(d) for d in after))
+    data = data.reshape(batch + target.physical_shape(whole))
+    data = resize(data, batch + target.physical_shape(dims))
+    # Only where the source had padding can something other than zero have been carried over.
+    inherited = [dim for dim, block in enumerate(source.block_shape) if dims[dim] % block != 0]
+    return clear_padding(data, dims, target, inherited)
+
+
+def clear_padding(
+    data: jax.Array, dims: Sequence[int], layout: Layout, along: Sequence[int] | None = None
+) -> jax.Array:
+    """`data` with zeros in the padding of the logical dimensions `along`, by default all."""
+    digits = _digits(layout)
+    first_axis = data.ndim - len(digits)
+    for dim in range(layout.ndim) if along is None else along:
+        if dims[dim] % layout.block_shape[dim] != 0:
+            index = sum(
+                place * lax.broadcasted_iota(np.int32, data.shape, axis)
+                for axis, (d, place) in enumerate(digits, first_axis)
+                if d == dim
+            )
+            data = jnp.where(index < dims[dim], data, _zero(data))
+    return data
+
+
+def resize(data: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """`data` with each axis cut off or padded with zeros at its high end."""
+    changes = [new - old for new, old in zip(shape, data.shape, strict=True)]
+    if any(change > 0 for change in changes):
+        data = lax.pad(data, _zero(data), [(0, max(0, change), 0) for change in changes])
+    if any(change < 0 for change in changes):
+        data = lax.slice(data, [0] * data.ndim, shape)
+    return data
+
+
+def _zero(like: jax.Array) -> jax.Array:
+    """The scalar with no bit set. float8_e8m0fnu has no zero, and would make a NaN of one."""
+    if jnp.issubdtype(like.dtype, jax.dtypes.extended):
+        return jnp.zeros((), like.dtype)
+    return jnp.asarray(np.zeros((), like.dtype))
+
+
+def _digits(layout: Layout) -> list[Digit]:
+    """The digit that each physical axis holds."""
+    inner = [
+        (dim, math.prod(size for size, d in layout.blocks[position + 1 :] if d == dim))
+        for position, (_, dim) in enumerate(layout.blocks)
+    ]
+    return [(dim, layout.block_shape[dim]) for dim in layout.order] + inner
+
+
+def _cut_digits(layout: Layout, cuts: Sequence[Sequence[int]]) -> list[Digit]:
+    """The layout's digits in memory order, each cut at the place values that fall inside it."""
+    remaining = [list(places) for places in cuts]
+    digits = []
+    for dim, place in _digits(layout):
+        while remaining[dim] and remaining[dim][-1] >= place:
+            digits.append((dim, remaining[dim].pop()))
+    return digits
