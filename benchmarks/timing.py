@@ -19,7 +19,9 @@ def floor_seconds(ops: int, moved_bytes: int) -> float:
     return max(ops / H100_OPS_PER_SECOND, moved_bytes / H100_BYTES_PER_SECOND)
 
 
-def median_seconds(calls: Mapping[str, Call], rounds: int = 3, repeats: int = 7) -> dict[str, float]:
+def median_seconds(
+    calls: Mapping[str, Call], rounds: int = 3, repeats: int = 7
+) -> dict[str, float]:
     """The median time of each call. The calls take turns, so drift favours none of them."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     measure = _kernel_seconds if jax.default_backend() == "gpu" else _wall_seconds

@@ -1,0 +1,64 @@
+"""float32 steps that give IEEE results however XLA rewrites them, on every device."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.fixed_point import INT32_MAX
+
+_MANTISSA_BITS = 23
+_LEADING_ONE = 1 << _MANTISSA_BITS
+
+
+def divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    """`x / y` correctly rounded, for float32 with y positive and normal.
+
+    XLA multiplies by a reciprocal on CPUs and approximates on GPUs and TPUs, each a step or two
+    off. So its quotient is only a guess, which the integer remainder corrects. Where x or the
+    result is zero, subnormal, infinite or NaN, XLA's own result stands.
+    """
+    (x_exponent, top), (y_exponent, bottom) = _split(x), _split(y)
+    smaller = (top < bottom).astype(jnp.int32)
+    top <<= smaller
+    guess = (_ratio(top, bottom) * np.float32(_LEADING_ONE)).astype(jnp.int32)
+    # Both terms wrap, but their difference is small and so comes out right.
+    remainder = (top << _MANTISSA_BITS) - guess * bottom
+    steps = round_ties_even(_ratio(remainder, bottom)).astype(jnp.int32)
+    twice = 2 * (remainder - steps * bottom)
+    last_step = (twice > bottom).astype(jnp.int32) - (twice < -bottom).astype(jnp.int32)
+    exponent = x_exponent - y_exponent - smaller + 127
+    bits = ((exponent - 1) << _MANTISSA_BITS) + guess + steps + last_step
+    magnitude = lax.bitcast_convert_type(bits, jnp.float32)
+    ordinary = (x_exponent > 0) & (x_exponent < 255) & (exponent > 0) & (exponent < 255)
+    return jnp.where(ordinary, jnp.where(x < 0, -magnitude, magnitude), x / y)
+
+
+def multiply_then_add(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
+    """`a * b + c` with two roundings, for results that will be saturated to int32."""
+    # Compilers fuse the two into one rounding unless something stands between them.
+    return jnp.clip(a * b, np.float32(-(2**40)), np.float32(2**40)) + c
+
+
+def round_ties_even(x: jax.Array) -> jax.Array:
+    return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+
+
+def round_ties_away(x: jax.Array) -> jax.Array:
+    return lax.round(x, lax.RoundingMethod.AWAY_FROM_ZERO)
+
+
+def to_int32(x: jax.Array) -> jax.Array:
+    """Whole floats as int32, saturated. The float32 nearest to 2**31 - 1 is out of range."""
+    inside = jnp.clip(x, np.float32(-(2**31)), np.float32(2**31 - 128)).astype(jnp.int32)
+    return jnp.where(x >= np.float32(2**31), jnp.full_like(inside, INT32_MAX), inside)
+
+
+def _split(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The biased exponent, and the mantissa with its leading one."""
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    return (bits >> _MANTISSA_BITS) & 0xFF, (bits & (_LEADING_ONE - 1)) | _LEADING_ONE
+
+
+def _ratio(a: jax.Array, b: jax.Array) -> jax.Array:
+    return a.astype(jnp.float32) / b.astype(jnp.float32)
