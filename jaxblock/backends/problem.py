@@ -1,0 +1,50 @@
+"""The one problem that every backend solves. A matmul is a convolution with no spatial axes."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+
+from jaxblock.backends.weights import PackedWeights
+from jaxblock.quantization import OutputStage
+from pallas_kernels.geometry import Geometry, out_shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """All that is static about a problem. For a matmul, the first three are M, K and N."""
+
+    batch: int
+    channels: int
+    features: int
+    groups: int = 1
+    geometry: Geometry = ()
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return (self.batch, *out_shape(self.geometry), self.features)
+
+
+class Problem(NamedTuple):
+    """`stage(sum(pad(x) * (w - w_zero_point)) + bias)`, in wrapping int32. None stands for zero.
+
+    Attributes:
+        x: int8, (batch, *image, channels).
+        w: Weights in any layout, of which only the int8 values count.
+        pad_value: An int32 scalar. What x's zero point adds to the sum is in `bias` already.
+        w_zero_point: int32, () or (features,).
+        bias: int32, (features,).
+        stage: Fitted to the output, or None for int32.
+    """
+
+    x: jax.Array
+    w: PackedWeights
+    pad_value: jax.Array | None
+    w_zero_point: jax.Array | None
+    bias: jax.Array | None
+    stage: OutputStage | None
+
+
+def is_per_row(parameter: jax.Array) -> bool:
+    """Whether a fitted stage's parameter is (*rows, 1), and not () or (features,)."""
+    return parameter.ndim > 1

@@ -1,0 +1,143 @@
+"""Matmul and convolution under XLA, in pieces whose temporaries stay small."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxblock.backends import weights
+from jaxblock.backends.problem import Problem, Sizes, is_per_row
+from jaxblock.backends.target import Target
+from jaxblock.backends.xla import patches, products
+from jaxblock.quantization import OutputStage, stages
+from jaxblock.window import Window
+from pallas_kernels.geometry import Geometry, tap_count, without_padding
+
+Convolve = Callable[[jax.Array, jax.Array, Geometry, int], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The most bytes of accumulators and patches to hold at once.
+
+    On CPUs, larger temporaries are page-faulted in on every call, which can triple its time.
+    """
+
+    cpu_budget: float = 2**24
+    device_budget: float = 2**30
+
+
+def why_not(sizes: Sizes, target: Target, interpret: bool) -> None:
+    return None
+
+
+def configure(sizes: Sizes, stage: OutputStage | None, target: Target) -> Config:
+    # A loop over a sharded batch would gather it.
+    return Config(math.inf, math.inf) if target.may_be_sharded else Config()
+
+
+def weight_layout(rank: int) -> str:
+    return weights.spatial_letters(rank) + "io" if rank else "oi"
+
+
+def run(problem: Problem, sizes: Sizes, config: Config, interpret: bool) -> jax.Array:
+    if not sizes.channels or not math.prod(sizes.out_shape):
+        return _finish(jnp.zeros(sizes.out_shape, jnp.int32), problem)
+    problem = problem._replace(x=patches.pad(problem.x, sizes.geometry, problem.pad_value))
+    sizes = dataclasses.replace(sizes, geometry=without_padding(sizes.geometry))
+    # Bytes per output pixel. Without a stage, the accumulators are the result.
+    accumulators = 0 if problem.stage is None else 4 * sizes.features
+    patch = 0 if _is_depthwise(sizes) else tap_count(sizes.geometry) * sizes.channels
+    unfolded = sizes.geometry[0].taps * sizes.channels if len(sizes.geometry) == 3 else 0
+
+    def branch(convolve: Convolve, pixel_bytes: int, budget: float) -> Callable[[], jax.Array]:
+        window = tiling(sizes.out_shape[:-1], budget / max(pixel_bytes, 1))
+        return lambda: _in_tiles(problem, sizes, window, functools.partial(_solve, convolve))
+
+    return lax.platform_dependent(
+        cpu=branch(products.conv_on_cpu, accumulators + unfolded, config.cpu_budget),
+        default=branch(products.conv_by_patches, accumulators + patch, config.device_budget),
+    )
+
+
+def tiling(shape: Sequence[int], most: float) -> Window:
+    """Covers `shape` by equal tiles of at most `most` elements, each contiguous in memory."""
+    steps = list(shape)
+    for axis, size in enumerate(shape):
+        if (inner := math.prod(shape[axis + 1 :])) * size <= most:
+            break
+        parts = math.ceil(size / max(1, most // inner))
+        steps[axis] = math.ceil(size / parts)
+        if inner <= most:
+            break
+    return Window.over(shape, steps)
+
+
+def _in_tiles(
+    problem: Problem, sizes: Sizes, window: Window, solve: Callable[[Problem, Sizes], jax.Array]
+) -> jax.Array:
+    """Solves the tiles of a window over the output pixels one after another."""
+    if math.prod(window.grid) == 1:
+        return solve(problem, sizes)
+    steps = [dimension.step for dimension in window.dimensions]
+    covered = [count * step for count, step in zip(window.grid, steps, strict=True)]
+    strides = np.int32([1, *(axis.stride for axis in sizes.geometry)])
+
+    def pixels_read(outputs: Sequence[int]) -> list[int]:
+        return [outputs[0], *(a.span(n) for a, n in zip(sizes.geometry, outputs[1:], strict=True))]
+
+    def cut(array: jax.Array, start: jax.Array, shape: Sequence[int]) -> jax.Array:
+        return lax.dynamic_slice(array, (*start, jnp.int32(0)), (*shape, array.shape[-1]))
+
+    def extend(array: jax.Array, shape: Sequence[int]) -> jax.Array:
+        missing = [max(0, want - have) for want, have in zip(shape, array.shape, strict=False)]
+        return jnp.pad(array, [(0, n) for n in (*missing, 0)])
+
+    x = extend(problem.x, pixels_read(covered))
+    stage = jax.tree.map(lambda p: extend(p, covered) if is_per_row(p) else p, problem.stage)
+    batch, *image = tile = pixels_read(steps)
+    geometry = [dataclasses.replace(a, size=n) for a, n in zip(sizes.geometry, image, strict=True)]
+    tile_sizes = dataclasses.replace(sizes, batch=batch, geometry=tuple(geometry))
+
+    def one_tile(start: jax.Array) -> jax.Array:
+        part = jax.tree.map(lambda p: cut(p, start, steps) if is_per_row(p) else p, stage)
+        return solve(problem._replace(x=cut(x, start * strides, tile), stage=part), tile_sizes)
+
+    result = lax.map(one_tile, np.int32(list(window)))
+    return result.reshape(*covered, sizes.features)[window.region()]
+
+
+def _solve(convolve: Convolve, problem: Problem, sizes: Sizes) -> jax.Array:
+    x, geometry, zero_point = problem.x, sizes.geometry, problem.w_zero_point
+    w = weights.plain(problem.w.blocks)
+    if _is_depthwise(sizes):
+        w = w[..., 0, :].astype(jnp.int32)
+        w = w if zero_point is None else w - jnp.broadcast_to(zero_point, w.shape)
+        return _finish(products.depthwise(x, w, geometry), problem)
+
+    if geometry:
+        acc = convolve(x, w, geometry, sizes.groups)
+    elif problem.w.layout.tag == "io":
+        acc = products.matmul(x, w, k_axis=0)
+    else:
+        acc = products.matmul(x, weights.stored_as(problem.w, "oi"), k_axis=1)
+    if zero_point is not None:
+        sums = patches.window_sums(x, geometry, sizes.groups)
+        sums = jnp.repeat(sums, sizes.features // sizes.groups, axis=-1)
+        acc -= sums * jnp.broadcast_to(zero_point, acc.shape)
+    return _finish(acc, problem)
+
+
+def _finish(acc: jax.Array, problem: Problem) -> jax.Array:
+    if problem.bias is not None:
+        acc += jnp.broadcast_to(problem.bias, acc.shape)
+    return acc if problem.stage is None else stages.apply(problem.stage, acc, lax.mulhi)
+
+
+def _is_depthwise(sizes: Sizes) -> bool:
+    return sizes.groups == sizes.channels > 1

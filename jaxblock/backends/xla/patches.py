@@ -1,0 +1,109 @@
+"""Padding and patch extraction as slices, which unlike a convolution move values unchanged."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.geometry import Axis, Geometry, kernel_shape, tap_count, taps
+
+# Compile time grows faster than the number of slices: 0.6 s for 49, and 43 s for 961.
+MAX_UNROLLED_TAPS = 64
+
+
+def pad(x: jax.Array, geometry: Geometry, value: jax.Array | None) -> jax.Array:
+    """The padded image. None stands for zero."""
+    fill = jnp.zeros((), x.dtype) if value is None else value.astype(x.dtype)
+    return lax.pad(x, fill, [(0, 0, 0), *((a.before, a.after, 0) for a in geometry), (0, 0, 0)])
+
+
+def tap_slice(padded: jax.Array, geometry: Geometry, tap: Sequence[int]) -> jax.Array:
+    """(N, *out, C): the pixel that each output reads through one tap."""
+    starts = [t * axis.dilation for t, axis in zip(tap, geometry, strict=True)]
+    ends = [at + (a.out - 1) * a.stride + 1 for at, a in zip(starts, geometry, strict=True)]
+    strides = [axis.stride for axis in geometry]
+    return lax.slice(
+        padded, (0, *starts, 0), (padded.shape[0], *ends, padded.shape[-1]), (1, *strides, 1)
+    )
+
+
+def unfold_axis(padded: jax.Array, geometry: Geometry, index: int) -> jax.Array:
+    """Moves the taps of one spatial axis into the channels, in front of those already there."""
+    only = tuple(
+        axis if i == index else Axis(size, 1)
+        for i, (axis, size) in enumerate(zip(geometry, padded.shape[1:-1], strict=True))
+    )
+    return jnp.concatenate([tap_slice(padded, only, tap) for tap in taps(only)], axis=-1)
+
+
+def extract(padded: jax.Array, geometry: Geometry) -> jax.Array:
+    """(N, *out, taps * C), with channels fastest."""
+    if tap_count(geometry) <= MAX_UNROLLED_TAPS:
+        slices = [tap_slice(padded, geometry, tap) for tap in taps(geometry)]
+        return jnp.concatenate(slices, axis=-1)
+    for index in reversed(range(len(geometry))):
+        # Without the barrier, XLA merges the steps back into one slice per tap.
+        padded = lax.optimization_barrier(unfold_axis(padded, geometry, index))
+    return padded
+
+
+def by_group(patches: jax.Array, geometry: Geometry, groups: int) -> jax.Array:
+    """(..., taps * C) as (..., groups, taps * C / groups)."""
+    *rows, columns = patches.shape
+    count = tap_count(geometry)
+    split = patches.reshape(*rows, count, groups, columns // count // groups)
+    return split.swapaxes(-3, -2).reshape(*rows, groups, columns // groups)
+
+
+def window_sums(padded: jax.Array, geometry: Geometry, groups: int) -> jax.Array:
+    """(N, *out, groups): the int32 sum of each patch, which a weight's zero point multiplies."""
+    split = padded.reshape(*padded.shape[:-1], groups, padded.shape[-1] // groups)
+    pixels = jnp.sum(split, axis=-1, dtype=jnp.int32)
+    if not geometry:
+        return pixels
+    return lax.reduce_window(
+        pixels,
+        np.int32(0),
+        lax.add,
+        (1, *kernel_shape(geometry), 1),
+        (1, *(axis.stride for axis in geometry), 1),
+        "VALID",
+        window_dilation=(1, *(axis.dilation for axis in geometry), 1),
+    )
+
+
+def suits_space_to_depth(geometry: Geometry, channels: int) -> bool:
+    """Whether this is a network's stem: strided, with too few channels to fill a vector."""
+    strided = any(axis.stride > 1 for axis in geometry)
+    return (
+        strided and channels <= 8 and all(a.dilation == 1 and a.stride <= a.taps for a in geometry)
+    )
+
+
+def space_to_depth(
+    padded: jax.Array, w: jax.Array, geometry: Geometry
+) -> tuple[jax.Array, jax.Array, Geometry]:
+    """The same convolution with stride 1, on pixels that each hold a stride's worth of the old."""
+    folded = folded_geometry(geometry)
+    strides = [axis.stride for axis in geometry]
+    x = _fold(padded, [axis.size for axis in folded], strides)
+    w = _fold(jnp.moveaxis(w, -1, 0), kernel_shape(folded), strides)
+    return x, jnp.moveaxis(w, 0, -1), folded
+
+
+def folded_geometry(geometry: Geometry) -> Geometry:
+    """The geometry that `space_to_depth` leaves."""
+    counts = [-(-axis.taps // axis.stride) for axis in geometry]
+    return tuple(Axis(a.out + n - 1, n) for a, n in zip(geometry, counts, strict=True))
+
+
+def _fold(x: jax.Array, sizes: Sequence[int], strides: Sequence[int]) -> jax.Array:
+    outer, *have, channels = x.shape
+    edges = [(0, n * s - size, 0) for n, s, size in zip(sizes, strides, have, strict=True)]
+    x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+    x = x.reshape(outer, *(n for pair in zip(sizes, strides, strict=True) for n in pair), channels)
+    x = x.transpose(0, *range(1, x.ndim - 1, 2), *range(2, x.ndim - 1, 2), x.ndim - 1)
+    return x.reshape(outer, *sizes, math.prod(strides) * channels)

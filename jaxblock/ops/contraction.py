@@ -1,0 +1,125 @@
+"""What `qmatmul` and `qconv` share: their zero points, bias and stage, and the way to a backend."""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxblock.backends import choice, weights
+from jaxblock.backends.problem import Problem, Sizes, is_per_row
+from jaxblock.backends.weights import PackedWeights
+from jaxblock.quantization import OutputStage, checks
+from jaxblock.quantization.checks import Array, Numbers
+from pallas_kernels.fixed_point import INT32_MAX
+from pallas_kernels.geometry import tap_count
+
+
+class Terms(NamedTuple):
+    """Checked parameters. Zero points are those of the operands as int8; None stands for zero."""
+
+    x_zero_point: Array | None
+    w_zero_point: Array | None
+    bias: Array | None
+    stage: OutputStage | None
+
+
+def zero_point(name: str, value: Numbers, dtype: np.dtype, channels: int | None) -> Array | None:
+    """The zero point of an operand once it is int8. It may vary if `channels` is given."""
+    point = checks.zero_point(name, value, dtype)
+    if channels is None and point.size != 1:
+        raise ValueError(
+            f"{name} must be one value, but has shape {point.shape}; only the weights' zero point "
+            "may vary by channel"
+        )
+    point = checks.per_channel(name, point, channels or 0)
+    if dtype == jnp.uint8:
+        point = point - np.int32(128)
+    return point if checks.is_traced(point) or point.any() else None
+
+
+def terms(
+    x_zero_point: Array | None,
+    w_zero_point: Array | None,
+    bias: Numbers | None,
+    output: OutputStage | None,
+    sizes: Sizes,
+    shape: tuple[int, ...],
+) -> Terms:
+    """Checks the rest of the parameters against a result of `shape`."""
+    if bias is not None:
+        # Reading a device's int32 back would only stall it: every value is in range.
+        if not isinstance(bias, jax.Array) or bias.dtype != jnp.int32:
+            bias = checks.integers("bias", bias)
+        bias = checks.per_channel("bias", bias, sizes.features)
+    if output is not None and not isinstance(output, OutputStage):
+        raise TypeError(
+            f"output must be an output stage or None, not {output!r}; make one with jb.output_stage"
+        )
+    depth = tap_count(sizes.geometry) * sizes.channels // sizes.groups
+    safe = INT32_MAX // (_largest_magnitude(x_zero_point) * _largest_magnitude(w_zero_point))
+    if depth > safe:
+        warnings.warn(
+            f"a sum of {depth} products can overflow int32, and then wraps; with these zero "
+            f"points, at most {safe} are safe",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return Terms(x_zero_point, w_zero_point, bias, None if output is None else output._fit(shape))
+
+
+def route(
+    op: str,
+    x: Array,
+    w: Array | PackedWeights,
+    terms: Terms,
+    sizes: Sizes,
+    shape: tuple[int, ...],
+    backend: str,
+    interpret: bool | None,
+) -> choice.Route:
+    result = jnp.dtype("int32") if terms.stage is None else terms.stage.dtype
+    return choice.route(
+        op,
+        f"{x.dtype}{list(x.shape)} x {w.dtype}{list(w.shape)} -> {result}{list(shape)}",
+        lambda module, target, interpret: module.why_not(sizes, target, interpret),
+        lambda module, target: module.configure(sizes, terms.stage, target),
+        (x, w, terms),
+        backend,
+        interpret,
+    )
+
+
+def solve(
+    x: jax.Array, w: jax.Array | PackedWeights, terms: Terms, sizes: Sizes, route: choice.Route
+) -> jax.Array:
+    """The result with `sizes.out_shape`, of which x and per-row parameters may be any reshape."""
+    w = w if isinstance(w, PackedWeights) else weights.pack_weights(w)
+    image = (axis.size for axis in sizes.geometry)
+    x = weights.to_int8(x).reshape(sizes.batch, *image, sizes.channels)
+    rows = (*sizes.out_shape[:-1], 1)
+    stage = jax.tree.map(lambda p: p.reshape(rows) if is_per_row(p) else p, terms.stage)
+
+    bias: Any = terms.bias
+    if terms.x_zero_point is not None:
+        tap_sums = weights.plain(w.sums).reshape(tap_count(sizes.geometry), sizes.features)
+        sums = tap_sums.sum(axis=0, dtype=jnp.int32)
+        if terms.w_zero_point is not None:
+            sums -= math.prod(w.shape[:-1]) * terms.w_zero_point
+        bias = (0 if bias is None else bias) - terms.x_zero_point * sums
+    if bias is not None:
+        bias = jnp.broadcast_to(bias, (sizes.features,))
+
+    problem: Any = Problem(x, w, *terms[:2], bias, stage)  # type: ignore[arg-type]
+    return choice.follow(route, lambda module, *how: module.run(problem, sizes, *how))
+
+
+def _largest_magnitude(zero_point: Array | None) -> int:
+    """The most that an int8 can differ from the zero point."""
+    if zero_point is None:
+        return 128
+    if checks.is_traced(zero_point):
+        return 255
+    return int(max(127 - zero_point.min(), zero_point.max() + 128))

@@ -1,0 +1,97 @@
+"""Quantized matrix multiplication."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxblock.backends.choice import Route
+from jaxblock.backends.problem import Sizes, is_per_row
+from jaxblock.backends.weights import PackedWeights
+from jaxblock.layout import BlockedArray, unpack
+from jaxblock.ops import contraction, operands
+from jaxblock.quantization import OutputStage
+from jaxblock.quantization.checks import Numbers
+
+
+def qmatmul(
+    a: operands.Operand,
+    b: operands.Weights,
+    *,
+    a_zero_point: Numbers = 0,
+    b_zero_point: Numbers = 0,
+    bias: Numbers | None = None,
+    output: OutputStage | None = None,
+    backend: str = "auto",
+    interpret: bool | None = None,
+) -> jax.Array:
+    """`output((a - a_zero_point) @ (b - b_zero_point) + bias)`, exactly, summed in int32.
+
+    Args:
+        a: int8 or uint8, (..., M, K). Shapes follow `jnp.matmul`.
+        b: int8 or uint8, (..., K, N), or `PackedWeights`. A `BlockedArray` is read as (N, K) if
+            its letters are "oi", and as (K, N) otherwise.
+        a_zero_point: One value of a's dtype.
+        b_zero_point: One value of b's dtype, or one per column.
+        bias: int32, one value or one per column.
+        output: An output stage. None gives the int32 sums.
+        backend: "auto", or a backend that must run the call or raise the reason.
+        interpret: Whether to interpret a kernel on the CPU. None leaves it to `use_backend`.
+    """
+    if isinstance(a, BlockedArray):
+        a = operands.image(a) if a.layout.letters.startswith("nc") else unpack(a)
+    x, w = operands.bytes_of("a", a), operands.weights("b", b)
+    if not x.ndim or not w.ndim or x.shape[-1] != w.shape[-2:][0]:
+        raise ValueError(
+            f"cannot multiply {x.shape} by {w.shape}: a's last axis must match b's rows, "
+            "as in (..., M, K) @ (..., K, N)"
+        )
+    try:
+        batch = np.broadcast_shapes(x.shape[:-2], w.shape[:-2])
+    except ValueError:
+        raise ValueError(f"the batch axes of {x.shape} and {w.shape} do not broadcast") from None
+    columns = w.shape[-1:] if w.ndim > 1 else ()
+    shape = (*batch, *x.shape[-2:-1], *columns)
+    # One matrix of weights serves all rows at once; a batch of them is mapped over.
+    matrices = math.prod(w.shape[:-2])
+    rows = math.prod(x.shape[:-1] if matrices == 1 else x.shape[-2:-1])
+    sizes = Sizes(rows, x.shape[-1], math.prod(columns))
+
+    terms = contraction.terms(
+        contraction.zero_point("a_zero_point", a_zero_point, x.dtype, None),
+        contraction.zero_point("b_zero_point", b_zero_point, w.dtype, sizes.features),
+        bias,
+        output,
+        sizes,
+        shape if columns else (*shape, 1),
+    )
+    route = contraction.route("qmatmul", x, w, terms, sizes, shape, backend, interpret)
+    return _qmatmul(x, w, terms, sizes, route, shape)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _qmatmul(
+    a: jax.Array,
+    b: jax.Array | PackedWeights,
+    terms: contraction.Terms,
+    sizes: Sizes,
+    route: Route,
+    shape: tuple[int, ...],
+) -> jax.Array:
+    matrix = (sizes.channels, sizes.features)
+    if b.ndim == 2:
+        return contraction.solve(a, b, terms, sizes, route).reshape(shape)
+    b = b.unpack() if isinstance(b, PackedWeights) else b
+    if math.prod(b.shape[:-2]) == 1:
+        return contraction.solve(a, b.reshape(matrix), terms, sizes, route).reshape(shape)
+
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    count = math.prod(batch)
+    a = jnp.broadcast_to(a, (*batch, sizes.batch, sizes.channels))
+    b = jnp.broadcast_to(b, (*batch, *matrix))
+    terms = jax.tree.map(lambda p: p.reshape(count, sizes.batch, 1) if is_per_row(p) else p, terms)
+    axes = jax.tree.map(lambda p: 0 if is_per_row(p) else None, terms)
+    each = jax.vmap(lambda *args: contraction.solve(*args, sizes, route), (0, 0, axes))
+    return each(a.reshape(count, *a.shape[-2:]), b.reshape(count, *matrix), terms).reshape(shape)
