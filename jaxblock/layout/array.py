@@ -36,6 +36,8 @@ class BlockedArray:
     layout: Layout
     # Other sizes are read from `data`, so that they stay true when it is sharded.
     _blocked_sizes: tuple[int | None, ...]
+    # While tracing: the plain array that this was packed from, and its order. See `unpack`.
+    _origin: tuple[jax.Array, Layout] | None = None
 
     def __init__(self, data: ArrayLike, layout: str | Layout, shape: Sequence[int]) -> None:
         """Wraps a physical array as it is: its padding must be zero. `shape` is logical."""
@@ -156,6 +158,12 @@ class BlockedArray:
             for dim, size in enumerate(self._blocked_sizes)
         )
         return physical[:first] + dims if physical[first:] == layout.physical_shape(dims) else None
+
+    def _remember(self, origin: tuple[jax.Array, Layout] | None) -> BlockedArray:
+        # Outside a trace, this would only keep a second copy of the values alive.
+        if isinstance(self.data, jax.core.Tracer) and self.layout.blocks:
+            vars(self).update(_origin=origin)
+        return self
 
     def _fill(self, static: _Static, data: Any) -> BlockedArray:
         vars(self).update(data=data, layout=static[0], _blocked_sizes=static[1])

@@ -43,7 +43,7 @@ def pack(x: ArrayLike, layout: str | Layout, source: str | Layout | None = None)
         )
     source = _plain_order("source", source, layout)
     dims = tuple(x.shape[source.order.index(dim)] for dim in range(x.ndim))
-    return BlockedArray(move(x, dims, source, layout), layout, dims)
+    return BlockedArray(move(x, dims, source, layout), layout, dims)._remember((x, source))
 
 
 def unpack(b: BlockedArray, target: str | Layout | None = None) -> jax.Array:
@@ -54,7 +54,9 @@ def unpack(b: BlockedArray, target: str | Layout | None = None) -> jax.Array:
         target: The order of the result's axes, such as "nhwc"; by default the logical order.
     """
     _check_packed("unpack", b)
-    return move(b.data, b.dims, b.layout, _plain_order("target", target, b.layout))
+    # XLA cannot see through the fast forms of large transposes, so a round trip is undone here.
+    data, stored = b._origin or (b.data, b.layout)
+    return move(data, b.dims, stored, _plain_order("target", target, b.layout))
 
 
 def reorder(b: BlockedArray, layout: str | Layout) -> BlockedArray:
@@ -65,7 +67,8 @@ def reorder(b: BlockedArray, layout: str | Layout) -> BlockedArray:
     _check_packed("reorder", b)
     layout = Layout(layout)
     layout.physical_shape(b.dims)  # Refuses another rank.
-    return BlockedArray(move(b.data, b.dims, b.layout, layout), layout, b.shape)
+    data = move(b.data, b.dims, b.layout, layout)
+    return BlockedArray(data, layout, b.shape)._remember(b._origin)
 
 
 def reshape(

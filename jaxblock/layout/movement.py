@@ -15,14 +15,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxblock.layout import transposes
 from jaxblock.layout.tags import Layout, row_major
 
 Digit = tuple[int, int]  # A logical dimension, and the digit's place value in its index.
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
-def move(data: jax.Array, dims: tuple[int, ...], source: Layout, target: Layout) -> jax.Array:
-    """`data`, the physical array of `source` after any batch axes, as that of `target`."""
+@functools.partial(jax.jit, static_argnames=("dims", "source", "target", "fuse"), inline=True)
+def move(
+    data: jax.Array, dims: tuple[int, ...], source: Layout, target: Layout, fuse: bool = False
+) -> jax.Array:
+    """`data`, the physical array of `source` after any batch axes, as that of `target`.
+
+    With `fuse`, the transpose is left for XLA to merge with the arithmetic around it.
+    """
     cuts = [
         sorted({place for d, place in _digits(source) + _digits(target) if d == dim})
         for dim in range(source.ndim)
@@ -30,7 +36,7 @@ def move(data: jax.Array, dims: tuple[int, ...], source: Layout, target: Layout)
     if any(high % low for places in cuts for low, high in itertools.pairwise(places)):
         # Blocks such as 12 and 16 have no digits in common.
         plain = row_major(source.ndim)
-        return move(move(data, dims, source, plain), dims, plain, target)
+        return move(move(data, dims, source, plain, True), dims, plain, target, True)
 
     batch = data.shape[: data.ndim - len(_digits(source))]
     whole = [(n + cut[-1] - 1) // cut[-1] * cut[-1] for n, cut in zip(dims, cuts, strict=True)]
@@ -40,10 +46,14 @@ def move(data: jax.Array, dims: tuple[int, ...], source: Layout, target: Layout)
         for low, high in itertools.pairwise([*places, whole[dim]])
     }
     before, after = _cut_digits(source, cuts), _cut_digits(target, cuts)
+    axes = (*range(len(batch)), *(len(batch) + before.index(digit) for digit in after))
+    # Padding should happen in the same pass, and a convolution or a dot can absorb a transpose
+    # between plain layouts altogether.
+    fuse = fuse or tuple(whole) != dims or not (source.blocks or target.blocks)
 
     data = resize(data, batch + source.physical_shape(whole))
     data = data.reshape(*batch, *(sizes[digit] for digit in before))
-    data = data.transpose(*range(len(batch)), *(len(batch) + before.index(d) for d in after))
+    data = data.transpose(axes) if fuse else transposes.transpose(data, axes)
     data = data.reshape(batch + target.physical_shape(whole))
     data = resize(data, batch + target.physical_shape(dims))
     # Only where the source had padding can something other than zero have been carried over.

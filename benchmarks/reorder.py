@@ -1,0 +1,121 @@
+"""Times `jb.reorder` beside a bare XLA transpose on a GPU, and beside oneDNN on a CPU.
+
+    python -m benchmarks.reorder [N C H W]
+
+On a CPU, oneDNN's libdnnl.so.3 must be on LD_LIBRARY_PATH.
+"""
+
+import itertools
+import math
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxblock as jb
+from benchmarks import reorder_onednn, timing
+
+ACTIVATIONS = ("nchw", "nhwc", "nChw8c", "nChw16c", "nChw32c")
+
+# The dims of activations and of weights. On a GPU each is over 200 MB, four times an H100's cache.
+GPU_DIMS = {
+    "int8": ((1024, 64, 56, 56), (4864, 4864, 3, 3)),
+    "float32": ((256, 64, 56, 56), (2432, 2432, 3, 3)),
+}
+CPU_DIMS = dict.fromkeys(GPU_DIMS, ((8, 64, 56, 56), (512, 512, 3, 3)))
+
+Reorder = Callable[[jb.BlockedArray], jb.BlockedArray]
+
+
+def main(dims: Sequence[int] = ()) -> None:
+    """Prints a Markdown table. `dims` replaces the default (N, C, H, W); 32 must divide C."""
+    print(f"Reorders on {jax.devices()[0].device_kind}, JAX {jax.__version__}")
+    if jax.default_backend() == "cpu":
+        _beside_onednn(_cases(CPU_DIMS, dims))
+    else:
+        _beside_xla(_cases(GPU_DIMS, dims))
+
+
+def _cases(
+    sizes: dict[str, tuple[Sequence[int], Sequence[int]]], override: Sequence[int]
+) -> Iterator[tuple[jb.BlockedArray, str]]:
+    for dtype, (activations, weights) in sizes.items():
+        for dims, pairs in [
+            (override or activations, itertools.permutations(ACTIVATIONS, 2)),
+            (weights, iter([("oihw", "OIhw4i16o4i")])),
+        ]:
+            flat = jax.random.randint(jax.random.key(0), math.prod(dims), -128, 128).astype(dtype)
+            for source, target in pairs:
+                data = flat.reshape(jb.Layout(source).physical_shape(dims))
+                yield jb.BlockedArray(data, source, dims), target
+
+
+def _ours(target: str) -> Reorder:
+    return jax.jit(lambda b: jb.reorder(b, target))
+
+
+def _bare_transpose(b: jb.BlockedArray, target: str) -> Callable[[jax.Array], jax.Array]:
+    """The reshape and the one transpose that a user would write by hand."""
+    if target == "OIhw4i16o4i":
+        o, i, h, w = b.dims
+        shape = (o // 16, 16, i // 16, 4, 4, h * w)
+        return jax.jit(lambda x: x.reshape(shape).transpose(0, 2, 5, 3, 1, 4))
+    n, c, h, w = b.dims
+    block = {"nchw": 1, "nhwc": c, "nChw8c": 8, "nChw16c": 16, "nChw32c": 32}
+    small, large = sorted((block[b.layout.tag], block[target]))
+    middle = (large // small, h * w) if block[target] == large else (h * w, large // small)
+    return jax.jit(lambda x: x.reshape(n, c // large, *middle, small).swapaxes(2, 3))
+
+
+def _beside_xla(cases: Iterator[tuple[jb.BlockedArray, str]]) -> None:
+    print(
+        "\n| dtype | dims | from | to | jaxblock TB/s | bare XLA TB/s |" + "\n" + "|---" * 6 + "|"
+    )
+    rates = []
+    for b, target in cases:
+        ours, bare = _ours(target), _bare_transpose(b, target)
+        _check(jnp.array_equal(ours(b).to_buffer(), bare(b.data).ravel()), b, target)
+        seconds = timing.median_seconds({"ours": (ours, (b,)), "bare": (bare, (b.data,))})
+        rate = {name: 2 * b.data.nbytes / time / 1e12 for name, time in seconds.items()}
+        rates.append(rate["ours"])
+        print(f"{_label(b, target)} {rate['ours']:.2f} | {rate['bare']:.2f} |", flush=True)
+    print(f"\nBytes read plus written: {min(rates):.2f} to {max(rates):.2f} TB/s")
+
+
+def _beside_onednn(cases: Iterator[tuple[jb.BlockedArray, str]]) -> None:
+    onednn = reorder_onednn.OneDNN()
+    print(f"\n| dtype | dims | from | to | jaxblock µs | oneDNN {onednn.version} µs | ratio |")
+    print("|---" * 7 + "|")
+    ratios: dict[str, list[float]] = {}
+    for b, target in cases:
+        ours = _ours(target)
+        with onednn.reorder(b, target) as peer:
+            _check(np.array_equal(ours(b).to_buffer(), peer()), b, target)
+            # Other processes only ever add time, so each side keeps its best turn.
+            mine = theirs = math.inf
+            for _ in range(5):
+                mine = min(mine, *timing.median_seconds({"": (ours, (b,))}, rounds=1).values())
+                with onednn.turn():
+                    theirs = min(theirs, *timing.median_seconds({"": (peer, ())}, 1).values())
+        ratios.setdefault(b.dtype.name, []).append(mine / theirs)
+        print(f"{_label(b, target)} {mine * 1e6:.0f} | {theirs * 1e6:.0f} | {mine / theirs:.2f} |")
+    print()
+    for name, values in {**ratios, "all": list(itertools.chain(*ratios.values()))}.items():
+        mean = statistics.geometric_mean(values)
+        print(f"Time over oneDNN's, {name}: geometric mean {mean:.2f}, worst {max(values):.2f}")
+
+
+def _label(b: jb.BlockedArray, target: str) -> str:
+    return f"| {b.dtype} | {'x'.join(map(str, b.dims))} | {b.layout} | {target} |"
+
+
+def _check(equal: jax.Array | bool, b: jb.BlockedArray, target: str) -> None:
+    if not equal:
+        raise AssertionError(f"the reorder of {b} to {target} differs from the baseline's")
+
+
+if __name__ == "__main__":
+    main(tuple(map(int, sys.argv[1:])))

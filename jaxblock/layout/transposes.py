@@ -1,0 +1,144 @@
+"""Large transposes, phrased in ordinary array operations that XLA compiles to faster code."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+# Below this, a transpose costs about as much as launching it, and is better left free to fuse.
+LARGE_BYTES = 2**18
+
+# XLA's GPU transpose goes through shared memory only if both innermost axes are this long.
+_TILE = 16
+
+
+def transpose(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """`x.transpose(axes)`, as a pass of its own if `x` is large."""
+    if not _is_large_and_whole(x) or len(_merge(x.shape, axes)[0]) == 1:
+        return x.transpose(axes)
+    return _transpose_p.bind(x, axes=axes)
+
+
+def on_cpu(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Keeps reshapes out of the transposing loop, which they slow down severalfold."""
+    shape, merged = _merge(x.shape, axes)
+    # JAX 0.10 cannot keep a call apart from its neighbours, and suffers less from them. Nor do
+    # shardings pass through such a call.
+    apart = jax.Inline.XLA_LATE if hasattr(jax, "Inline") and jax.device_count() == 1 else True
+    moved = jax.jit(lax.transpose, static_argnums=1, inline=apart)(x.reshape(shape), merged)
+    return moved.reshape([x.shape[axis] for axis in axes])
+
+
+def on_gpu(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Mends the two cases in which XLA's own kernel runs at half the memory's speed or less."""
+    shape, merged = _merge(x.shape, axes)
+    itemsize, lanes = x.dtype.itemsize, shape[merged[-1]]
+    if merged[-1] == len(shape) - 1:
+        rephrase, applies = _as_words, itemsize == 1 and lanes % 4 == 0
+    else:
+        rephrase = _by_rows
+        applies = shape[-1] < _TILE and itemsize <= 4 and lanes in (2, 4) and lanes * itemsize >= 4
+    if not applies or jax.dtypes.itemsize_bits(x.dtype) < 8:
+        return x.transpose(axes)
+    with jax.enable_x64(True):
+        words = rephrase(lax.bitcast_convert_type(x.reshape(shape), _uint(itemsize)), merged)
+        # A flat array has only one memory order, so XLA cannot put the transpose off until the
+        # words are elements again.
+        moved = lax.bitcast_convert_type(words.ravel(), x.dtype)
+    return moved.reshape([x.shape[axis] for axis in axes])
+
+
+def _as_words(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """Moves runs of bytes a word at a time.
+
+    A thread moves four elements of any size. With bytes, the GPU cannot start thread blocks fast
+    enough to keep its memory busy.
+    """
+    width = math.gcd(x.shape[-1], 8)
+    words = lax.bitcast_convert_type(x.reshape(-1, width), _uint(width))
+    return words.reshape(*x.shape[:-1], -1).transpose(axes)
+
+
+def _by_rows(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """Collects words within rows, then transposes the rows; XLA fuses the two into a tiled kernel.
+
+    Convolution weights end in a few taps before packing and in a few channels after it, both too
+    few for a tile. In a plain loop, a thread block would fetch whole cache lines for one tap.
+    """
+    lane, itemsize = axes[-1], x.dtype.itemsize
+    count = min(x.shape[lane], 8 // itemsize)
+    planes = [lax.slice_in_dim(x, i, None, count, lane) for i in range(count)]
+    shape = planes[0].shape
+
+    # The rows are the result's last axes, as many as fill a tile.
+    cut = len(axes) - 1
+    while cut and math.prod(shape[axis] for axis in axes[cut:]) < _TILE:
+        cut -= 1
+    outer = min(axes[cut:])
+    if cut <= outer or list(axes[:outer]) != list(range(outer)):
+        return x.transpose(axes)  # The first step would not stay within a row.
+    first = [*axes[:outer], *axes[cut:], *axes[outer:cut]]
+    matrix, second = _merge([shape[axis] for axis in first], [first.index(axis) for axis in axes])
+
+    word = _uint(count * itemsize)
+    parts = (
+        plane.transpose(first).reshape(matrix).astype(word) << 8 * itemsize * i
+        for i, plane in enumerate(planes)
+    )
+    return functools.reduce(jnp.bitwise_or, parts).transpose(second)
+
+
+def _uint(itemsize: int) -> np.dtype:
+    return np.dtype(f"u{itemsize}")
+
+
+def _merge(shape: Sequence[int], axes: Sequence[int]) -> tuple[list[int], tuple[int, ...]]:
+    """The shape and permutation without axes of size 1, and with lasting neighbours joined."""
+    kept = [axis for axis, size in enumerate(shape) if size != 1]
+    runs: list[list[int]] = []
+    for axis in (kept.index(axis) for axis in axes if axis in kept):
+        if runs and runs[-1][-1] == axis - 1:
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    in_source = sorted(runs)
+    sizes = [math.prod(shape[kept[axis]] for axis in run) for run in in_source]
+    return sizes, tuple(map(in_source.index, runs))
+
+
+def _is_large_and_whole(x: jax.Array) -> bool:
+    """Axes can be merged only if their sizes are known and none may be sharded."""
+    mesh = jax.typeof(x).sharding.mesh
+    if mesh.auto_axes or mesh.explicit_axes or any(map(jax.export.is_symbolic_dim, x.shape)):
+        return False
+    return jnp.issubdtype(x.dtype, np.number) and x.size * x.dtype.itemsize >= LARGE_BYTES
+
+
+def _batched(
+    args: Sequence[jax.Array], batch_axes: Sequence[int], axes: tuple[int, ...]
+) -> tuple[jax.Array, int]:
+    (x,), (batch,) = args, batch_axes
+    return transpose(x, (batch, *(axis + (axis >= batch) for axis in axes))), 0
+
+
+def _transposed(cotangent: jax.Array, _: Any, axes: tuple[int, ...]) -> list[jax.Array]:
+    return [transpose(cotangent, tuple(map(axes.index, range(len(axes)))))]
+
+
+# As a primitive it stays a linear transpose to grad and vmap, whatever bitcasts it is lowered to,
+# and only the platform that is compiled for has its phrasing traced.
+_transpose_p = Primitive("jaxblock_transpose")
+_transpose_p.def_impl(lambda x, axes: lax.transpose(x, axes))
+_transpose_p.def_abstract_eval(lambda x, axes: x.update(shape=tuple(x.shape[a] for a in axes)))
+ad.deflinear2(_transpose_p, _transposed)
+batching.primitive_batchers[_transpose_p] = _batched
+mlir.register_lowering(_transpose_p, mlir.lower_fun(jnp.transpose, multiple_results=False))
+mlir.register_lowering(_transpose_p, mlir.lower_fun(on_cpu, multiple_results=False), "cpu")
+mlir.register_lowering(_transpose_p, mlir.lower_fun(on_gpu, multiple_results=False), "cuda")
