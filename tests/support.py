@@ -18,3 +18,41 @@ def random_integers(rng, shape, dtype=np.int8):
 def stage_and_oracle(name, *args, **kwargs):
     """A stage, and the reference function with the same arguments."""
     return getattr(jb, name)(*args, **kwargs), lambda x: reference.STAGES[name](x, *args, **kwargs)
+
+
+STAGE_KINDS = [
+    *("double", "double_up", "single", "left_shift", "floor", "nearest"),
+    *("even", "away", "float64", "dequantize", "none"),
+]
+
+
+def random_stage(rng, kind, shape, depth):
+    """A stage and its oracle, for a result of `shape` that sums `depth` random products."""
+    channels = shape[-1:] if rng.random() < 0.7 else ()
+    if kind == "none":
+        return None, lambda acc: acc
+    if kind == "dequantize":
+        columns, rows = rng.uniform(0.1, 1, channels), rng.uniform(0.1, 1, shape[:-1])
+        return stage_and_oracle(
+            "Dequantize", columns, rows, dtype=rng.choice(["float32", "bfloat16"])
+        )
+
+    dtype = np.dtype(rng.choice(["int8", "int8", "uint8", "int16", "int32"]))
+    offset = int(rng.integers(-20, 20)) + (128 if dtype == np.uint8 else 0)
+    ending = {"dtype": dtype}
+    if rng.random() < 0.4:
+        ending |= {"min": offset - 30, "max": offset + 60}
+    # About the scale that spreads such sums over a byte, so that few saturate.
+    shift = int(np.log2(depth + 1) / 2) + rng.integers(7, 9, channels)
+    if kind in ("floor", "nearest"):
+        multiplier = rng.integers(100, 200, channels)
+        return stage_and_oracle("IntegerScale", multiplier, shift + 8, 99, rounding=kind, **ending)
+    multiplier = rng.integers(2**30, 2**31, channels)
+    scale = multiplier / 2.0 ** (31 + shift)
+    if kind == "float64":
+        return stage_and_oracle("Float64Scale", scale, offset, **ending)
+    if kind in ("even", "away"):
+        return stage_and_oracle("FloatScale", scale, offset, rounding=kind, **ending)
+    if kind == "left_shift":
+        return stage_and_oracle("FixedPoint", multiplier >> (shift + 2), -2, offset, **ending)
+    return stage_and_oracle("FixedPoint", multiplier, shift, offset, rounding=kind, **ending)

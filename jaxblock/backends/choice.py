@@ -112,7 +112,7 @@ def route(
     op: str,
     shapes: str,
     why_not: Callable[[Any, target.Target, bool], str | None],
-    configure: Callable[[Any, target.Target], Hashable],
+    configure: Callable[[Any, target.Target, bool], Hashable],
     operands: Any,
     backend: str,
     interpret: bool | None,
@@ -129,14 +129,14 @@ def route(
         skipped[chosen] = reason
 
     is_kernel = BACKENDS[chosen].PLATFORM is not None
-    config = configure(BACKENDS[chosen], device)
+    config = configure(BACKENDS[chosen], device, interpret)
     plan = Plan(op, shapes, chosen, interpret and is_kernel, config, skipped)
     if _recorder.value is not None:
         _recorder.value(plan)
     elif interpret and skipped and not is_kernel:
         warnings.warn(f"no kernel can be interpreted for {plan}", stacklevel=2)
     guessed = name == "auto" and is_kernel and not interpret
-    return Route(chosen, config, plan.interpret, configure(xla, device) if guessed else None)
+    return Route(chosen, config, plan.interpret, configure(xla, device, False) if guessed else None)
 
 
 def follow(route: Route, run: Callable[[Any, Hashable, bool], jax.Array]) -> jax.Array:

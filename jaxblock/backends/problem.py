@@ -24,6 +24,11 @@ class Sizes:
     def out_shape(self) -> tuple[int, ...]:
         return (self.batch, *out_shape(self.geometry), self.features)
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is not one product to compute."""
+        return 0 in (self.channels, *self.out_shape, *(axis.size for axis in self.geometry))
+
 
 class Problem(NamedTuple):
     """`stage(sum(pad(x) * (w - w_zero_point)) + bias)`, in wrapping int32. None stands for zero.

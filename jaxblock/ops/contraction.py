@@ -25,6 +25,11 @@ class Terms(NamedTuple):
     bias: Array | None
     stage: OutputStage | None
 
+    @property
+    def dtype(self) -> np.dtype:
+        """The result's."""
+        return np.dtype(np.int32) if self.stage is None else self.stage.dtype
+
 
 def zero_point(name: str, value: Numbers, dtype: np.dtype, channels: int | None) -> Array | None:
     """The zero point of an operand once it is int8. It may vary if `channels` is given."""
@@ -80,12 +85,11 @@ def route(
     backend: str,
     interpret: bool | None,
 ) -> choice.Route:
-    result = jnp.dtype("int32") if terms.stage is None else terms.stage.dtype
     return choice.route(
         op,
-        f"{x.dtype}{list(x.shape)} x {w.dtype}{list(w.shape)} -> {result}{list(shape)}",
-        lambda module, target, interpret: module.why_not(sizes, target, interpret),
-        lambda module, target: module.configure(sizes, terms.stage, target),
+        f"{x.dtype}{list(x.shape)} x {w.dtype}{list(w.shape)} -> {terms.dtype}{list(shape)}",
+        lambda module, *where: module.why_not(sizes, *where),
+        lambda module, *where: module.configure(sizes, terms.stage, *where),
         (x, w, terms),
         backend,
         interpret,

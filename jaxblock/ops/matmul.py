@@ -80,6 +80,8 @@ def _qmatmul(
     route: Route,
     shape: tuple[int, ...],
 ) -> jax.Array:
+    if 0 in shape:
+        return jnp.zeros(shape, terms.dtype)
     matrix = (sizes.channels, sizes.features)
     if b.ndim == 2:
         return contraction.solve(a, b, terms, sizes, route).reshape(shape)

@@ -36,7 +36,7 @@ def why_not(sizes: Sizes, target: Target, interpret: bool) -> None:
     return None
 
 
-def configure(sizes: Sizes, stage: OutputStage | None, target: Target) -> Config:
+def configure(sizes: Sizes, stage: OutputStage | None, target: Target, interpret: bool) -> Config:
     # A loop over a sharded batch would gather it.
     return Config(math.inf, math.inf) if target.may_be_sharded else Config()
 

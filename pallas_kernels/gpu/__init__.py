@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels for Hopper. `tiles` is plain Python; the other modules import Pallas."""

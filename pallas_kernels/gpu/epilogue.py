@@ -1,0 +1,62 @@
+"""What happens to a tile's accumulators, and the operands that it takes."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.gpu.tiles import Tiles, box_counts
+
+Formula = Callable[[jax.Array, Any], jax.Array]
+
+
+class Epilogue(NamedTuple):
+    """An elementwise function of the accumulators, fused into a kernel.
+
+    Attributes:
+        formula: Takes int32 accumulators and `operands`, each broadcast to their shape.
+        operands: A pytree of 32-bit arrays, each (), (features,) or (batch, *out, 1).
+        dtype: What `formula` returns.
+        shortcut: A cheaper formula, and a bool scalar that says whether it gives the same result.
+    """
+
+    formula: Formula
+    operands: Any
+    dtype: DTypeLike
+    shortcut: tuple[Formula, jax.Array] | None = None
+
+
+def arrange(operand: jax.Array, tiles: Tiles) -> jax.Array:
+    """An operand as `load` reads it: (1,), whole tiles of features, or (boxes, rows)."""
+    if operand.ndim == 0:
+        return operand.reshape(1)
+    if operand.ndim == 1:
+        return whole_tiles(operand, tiles)
+    counts = box_counts(operand.shape[:-1], tiles.box)
+    pairs = list(zip(counts, tiles.box, strict=True))
+    overhang = [(0, n * side - size) for (n, side), size in zip(pairs, operand.shape, strict=False)]
+    split = jnp.pad(operand[..., 0], overhang).reshape([n for pair in pairs for n in pair])
+    split = split.transpose(*range(0, split.ndim, 2), *range(1, split.ndim, 2))
+    return split.reshape(math.prod(counts), tiles.rows)
+
+
+def whole_tiles(per_feature: jax.Array, tiles: Tiles) -> jax.Array:
+    """Pads the last axis, since loads into registers are not checked against its end."""
+    missing = -per_feature.shape[-1] % tiles.n
+    return jnp.pad(per_feature, [(0, 0)] * (per_feature.ndim - 1) + [(0, missing)])
+
+
+def load(operand_gmem: Any, box: jax.Array, column: jax.Array, shape: tuple[int, int]) -> jax.Array:
+    """An arranged operand's values for one box, from one column on, broadcast to `shape`."""
+    if operand_gmem.shape == (1,):
+        return jnp.broadcast_to(operand_gmem[0], shape)
+    axis = 1 if len(operand_gmem.shape) == 1 else 0
+    part = operand_gmem.at[pl.ds(column, shape[1])] if axis else operand_gmem.at[box]
+    values = plgpu.load(part, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, (axis,)), plgpu.Layout.WGMMA)

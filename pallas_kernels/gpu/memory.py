@@ -1,0 +1,108 @@
+"""The memory accesses that the interpreter cannot run, or runs wrongly, each with its twin.
+
+The interpreter has no `inline_mgpu` and no store to an accumulator. It silently gives wrong values
+for a `RefUnion`, whose members it does not alias, and for a copy that starts at a negative index.
+Apart from these and `instructions`, a kernel is the same code on the card and in the interpreter.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, vector
+from jax.typing import DTypeLike
+
+WGMMA = plgpu.Layout.WGMMA
+
+
+def box_buffers(
+    count: int, box: Sequence[int], width: int, dtype: DTypeLike, interpret: bool
+) -> Any:
+    """Shared memory for `count` tiles, as a pair of views: boxes for copies, and rows for wgmma.
+
+    Pallas tiles the global side of a copy as it does the shared side, which ragged arrays do not
+    allow. A box is only swizzled, so it may overhang.
+    """
+    swizzle = plgpu.SwizzleTransform(width * jnp.dtype(dtype).itemsize)
+    boxes = plgpu.SMEM((count, *box, width), dtype, transforms=(swizzle,))
+    tiling = plgpu.TilingTransform((8, width))
+    rows = plgpu.SMEM((count, math.prod(box), width), dtype, transforms=(tiling, swizzle))
+    return (boxes, rows) if interpret else plgpu.RefUnion(boxes, rows)
+
+
+def load_box(
+    source_gmem: Any, index: Sequence[Any], views: Any, slot: Any, barrier: Any, interpret: bool
+) -> None:
+    """Starts copying a box into a slot, with zeros for what lies outside the source."""
+    boxes_smem, rows_smem = views
+    if not interpret:
+        plgpu.copy_gmem_to_smem(source_gmem.at[tuple(index)], boxes_smem.at[slot], barrier)
+    elif len(boxes_smem.shape) == 3:  # Rows already, and none before the start.
+        plgpu.copy_gmem_to_smem(source_gmem.at[tuple(index)], rows_smem.at[slot], barrier)
+    else:
+        box = source_gmem[...]
+        for axis, at in enumerate(index):
+            start, size = (at.start, at.size) if isinstance(at, pl.Slice) else (at, 1)
+            wanted = start + jnp.arange(size, dtype=jnp.int32)
+            wanted = jnp.where(wanted < 0, box.shape[axis], wanted)
+            box = jnp.take(box, wanted, axis, mode="fill", fill_value=0)
+        rows_smem[slot] = box.reshape(rows_smem.shape[1:])
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(barrier)
+
+
+def store_box(value: jax.Array, views: Any, slot: Any, target_gmem: Any, interpret: bool) -> None:
+    """Starts copying rows to a box of the target, through a slot. Any overhang is dropped."""
+    boxes_smem, rows_smem = views
+    if interpret:
+        boxes_smem[slot] = value.reshape(boxes_smem.shape[1:])
+    else:
+        rows_smem[slot] = value
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(boxes_smem.at[slot], target_gmem)
+
+
+def accumulate(
+    shape: tuple[int, int], start: jax.Array | None, body: Callable[[Any], None], interpret: bool
+) -> jax.Array:
+    """`start` plus what `body` adds to an accumulator. Loads land in its registers directly."""
+
+    def scope(acc: Any) -> jax.Array:
+        if start is not None and not interpret:
+            acc[...] = start
+        body(acc)
+        return acc[...]
+
+    total = pl.run_scoped(scope, plgpu.ACC(shape, jnp.int32))
+    return total + start if start is not None and interpret else total
+
+
+def gather_rows(table_gmem: Any, first: jax.Array, columns: int, interpret: bool) -> jax.Array:
+    """`table[first[i, 0] + j]` at (i, j). `first` is (rows, 8), and rises by 1 along each row."""
+    shape = (first.shape[0], columns)
+    if interpret:
+        return table_gmem[...][first[:, :1] + lax.broadcasted_iota(jnp.int32, shape, 1)]
+
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.RefType(), WGMMA),
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.int32, layout=WGMMA),
+    )
+    def gather(_: Any, table: Any, first: Any) -> Any:
+        # A register holds two neighbouring columns, and its second index counts groups of eight.
+        registers = np.empty(first.layout.registers_shape(shape), object)
+        for row, group, *rest in np.ndindex(registers.shape):
+            pair = first.registers[row, 0, *rest]
+            start = arith.index_cast(ir.IndexType.get(), vector.extract(pair, [], [0]))
+            at = arith.addi(start, mgpu.c(8 * group, start.type))
+            registers[row, group, *rest] = vector.load(pair.type, table, [at], alignment=8)
+        return mgpu.FragmentedArray(_registers=registers, _layout=first.layout, _is_signed=True)
+
+    return gather(table_gmem, first)

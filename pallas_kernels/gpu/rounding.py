@@ -1,0 +1,27 @@
+"""A faster twin of the fixed-point roundings, for the right shifts that nearly all layers have."""
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.gpu import instructions
+
+
+def scale_down(
+    x: jax.Array, multiplier: jax.Array, shift: jax.Array, rounding: str, interpret: bool
+) -> jax.Array:
+    """`fixed_point.scale_<rounding>` for shifts of at least 2, as one multiply-add and one shift.
+
+    The result is within 2**29 of zero.
+
+    Flooring twice is flooring once, so each rounding is `(x * multiplier + nudge) >> (31 + shift)`:
+
+        single      nudge = 2**(30 + shift)
+        double_up   nudge = 2**(30 + shift) + 2**30
+        double      nudge = 2**(30 + shift) + 2**30 - (2**31 if x < 0 else 0)
+    """
+    high = 1 << (shift - 2)
+    if rounding == "double":
+        high, low = high + (x >> 31), instructions.with_sign_bit(2**30, x, interpret)
+    else:
+        low = jnp.full_like(x, 2**30 if rounding == "double_up" else 0)
+    return instructions.multiply_add_high(x, multiplier, high, low, interpret) >> (shift - 1)

@@ -1,0 +1,127 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxblock as jb
+from tests import reference
+from tests.support import assert_same, random_integers
+from tests.targets import HAS_GPU_KERNELS, lower_for_gpu, needs_gpu_kernels, needs_hopper, pretend
+
+X, W = (random_integers(np.random.default_rng(0), s) for s in [(1, 6, 6, 16), (3, 3, 16, 16)])
+DEPTHWISE = W[:, :, :1]
+
+
+def network(x):
+    x = jb.qconv(x, W, output=jb.FixedPoint(2**30, 9))
+    return jb.qconv(x, DEPTHWISE, groups=16)
+
+
+@needs_gpu_kernels
+def test_explain_lists_each_call_and_the_reasons():
+    with pretend("NVIDIA H100 80GB HBM3"):
+        plans = jb.explain(jax.jit(network), jax.ShapeDtypeStruct(X.shape, X.dtype))
+    assert str(plans) == (
+        "qconv int8[1, 6, 6, 16] x int8[3, 3, 16, 16] -> int8[1, 4, 4, 16]: mosaic_gpu\n"
+        "qconv int8[1, 4, 4, 16] x int8[3, 3, 1, 16] -> int32[1, 2, 2, 16]: xla\n"
+        "    not mosaic_gpu: it has no grouped or depthwise convolution"
+    )
+
+
+def test_explain_sees_through_a_cached_trace():
+    jitted = jax.jit(network)
+    jitted.trace(X)
+    assert [len(jb.explain(jitted, X)) for _ in range(2)] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_hopper"),
+    [
+        *(("NVIDIA " + name, True) for name in ("H100 PCIe", "H200", "GH200 480GB")),
+        *(("NVIDIA " + name, False) for name in ("A100-SXM4-40GB", "L4", "B200", "GB200")),
+        ("Tesla T4", False),
+    ],
+)
+def test_auto_takes_the_kernel_only_on_hopper(kind, is_hopper):
+    program = lower_for_gpu(jb.qconv, X, W, device_kind=kind)
+    assert ("mosaic_gpu" in program) == (is_hopper and HAS_GPU_KERNELS)
+    assert "stablehlo.convolution" not in program, "no GPU compiles it for int8"
+
+
+def test_auto_still_runs_when_the_operands_are_not_on_the_gpu():
+    with pretend("NVIDIA H100"):
+        lowered = jax.jit(jb.qconv).trace(X, W).lower(lowering_platforms=("cpu",))
+    assert "mosaic_gpu" not in lowered.as_text()
+
+
+@needs_hopper
+def test_one_function_runs_on_the_card_and_on_the_cpu():
+    jitted = jax.jit(jb.qconv)
+    for device in (jax.devices()[0], jax.devices("cpu")[0]):
+        x = jax.device_put(X, device)
+        assert ("mosaic_gpu" in jitted.lower(x, W).as_text()) == (device.platform == "gpu")
+        assert_same(jitted(x, W), reference.conv(X, W))
+        assert_same(jb.qconv(x, W), reference.conv(X, W))
+
+
+@needs_gpu_kernels
+def test_auto_avoids_kernels_where_xla_may_shard():
+    device = jax.sharding.AbstractDevice("NVIDIA H100", 132, "gpu")
+    mesh = jax.sharding.AbstractMesh((2,), ("x",), abstract_device=device)
+    with jax.sharding.use_abstract_mesh(mesh):
+        (outside,) = jb.explain(jb.qconv, X, W)
+        (inside,) = jb.explain(jax.shard_map(jb.qconv, in_specs=jax.P(), out_specs=jax.P()), X, W)
+    assert "shard_map" in outside.skipped["mosaic_gpu"]
+    assert (outside.backend, inside.backend) == ("xla", "mosaic_gpu")
+
+
+@needs_gpu_kernels
+@pytest.mark.parametrize(
+    ("kind", "x", "w", "options", "reason"),
+    [
+        ("Tesla T4", X, W, {}, "needs a Hopper GPU, but the target is Tesla T4"),
+        ("NVIDIA H100", X, DEPTHWISE, {"groups": 16}, "no grouped or depthwise"),
+        ("NVIDIA H100", X[None], W[None], {"strides": 2}, "strided only along its last axis"),
+    ],
+)
+def test_a_backend_asked_for_by_name_says_why_not(kind, x, w, options, reason):
+    with (
+        pretend(kind),
+        pytest.raises(ValueError, match=f"'mosaic_gpu' cannot run qconv .*{reason}"),
+    ):
+        jb.explain(jb.qconv, x, w, backend="mosaic_gpu", **options)
+
+
+@pytest.mark.skipif(HAS_GPU_KERNELS, reason="this JAX runs the kernels")
+def test_an_older_jax_says_which_it_needs():
+    with pytest.raises(ValueError, match=r"needs JAX 0\.11\.2 or later"):
+        jb.qconv(X, W, backend="mosaic_gpu", interpret=True)
+
+
+@needs_gpu_kernels
+def test_use_backend_reaches_into_a_function_that_was_jitted_before():
+    jitted = jax.jit(jb.qconv)
+    with pretend("NVIDIA H100"):
+        programs = [str(jitted.trace(X, W).jaxpr)]
+        with jb.use_backend("xla"):
+            programs.append(str(jitted.trace(X, W).jaxpr))
+            assert jb.explain(jb.qconv, X, W, backend="mosaic_gpu")[0].backend == "mosaic_gpu"
+        programs.append(str(jitted.trace(X, W).jaxpr))
+    assert ["int8_conv" in program for program in programs] == [True, False, True]
+
+
+@needs_gpu_kernels
+def test_auto_interprets_only_when_asked_and_announces_xla():
+    assert not jb.explain(jb.qconv, X, W)[0].interpret
+    with jb.use_backend("auto", interpret=True):
+        (plan,) = jb.explain(jb.qconv, X, W)
+        assert (plan.backend, plan.interpret) == ("mosaic_gpu", True)
+        assert not jb.explain(jb.qconv, X, W, interpret=False)[0].interpret
+        with pytest.warns(UserWarning, match="no kernel can be interpreted"):
+            jb.qconv(X, DEPTHWISE, groups=16)
+
+
+@needs_gpu_kernels
+def test_prepack_follows_the_backend_that_would_run():
+    with pretend("NVIDIA H100"):
+        assert jax.eval_shape(jb.prepack, W).layout.tag == "ohwI16i"
+        assert jax.eval_shape(lambda w: jb.prepack(w, groups=16), DEPTHWISE).layout.tag == "hwio"
