@@ -1,0 +1,21 @@
+"""Writes a file so that it is either whole or untouched."""
+
+import contextlib
+import os
+import pathlib
+import tempfile
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[pathlib.Path]:
+    """A path in a scratch folder. What the block leaves there replaces `path` if it succeeds."""
+    target = pathlib.Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
+    if target.exists() and not target.is_file():
+        raise FileExistsError(f"cannot write {path}: it exists, and is not a regular file")
+    # Beside the target, because a rename is atomic only within one file system.
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".jaxblock-") as folder:
+        yield (draft := pathlib.Path(folder, "draft"))
+        draft.replace(target)

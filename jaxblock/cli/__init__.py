@@ -1,0 +1,42 @@
+"""The `jaxblock` command."""
+
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+import jax
+
+from jaxblock.cli.arguments import parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit status."""
+    args = parser().parse_args(argv)
+    # Unwinding on a polite kill removes drafts of the output, as it does on Ctrl-C.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            status = args.command(args) or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        _say("error", "interrupted")
+        return 130
+    except OSError as error:
+        _say("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+    except (ValueError, TypeError) as error:
+        _say("error", error)
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        _say("error", f"{error}\nIf memory ran out, give a smaller --batch-size.")
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 2
+
+
+def _say(level: str, message: object) -> None:
+    print(f"jaxblock: {level}: {message}", file=sys.stderr)

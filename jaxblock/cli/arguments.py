@@ -1,0 +1,101 @@
+"""The command's flags."""
+
+import argparse
+import importlib.metadata
+from collections.abc import Callable
+from pathlib import Path
+
+from absl import flags
+from absl.flags import argparse_flags
+
+from jaxblock.cli import compare, describe, run
+from jaxblock.tflite.profiles import RUNTIMES
+
+
+def parser() -> argparse.ArgumentParser:
+    # Libraries' global flags are no part of this command.
+    top = argparse_flags.ArgumentParser(
+        prog="jaxblock",
+        description="Exact int8 inference and blocked memory layouts for JAX.",
+        inherited_absl_flags=flags.FlagValues(),
+    )
+    top.add_argument("--version", action="version", version=_version())
+    top.set_defaults(command=lambda _: top.print_help())
+    commands = top.add_subparsers(title="commands")
+
+    def command(name: str, function: Callable[..., int | None]) -> argparse.ArgumentParser:
+        text = function.__doc__
+        sub = commands.add_parser(name, help=text, description=text, inherited_absl_flags=None)
+        sub.set_defaults(command=function)
+        return sub
+
+    sub = command("run", run.run)
+    _model(sub)
+    _samples(sub)
+    sub.add_argument("-o", "--output", type=Path, help="an .npy or .npz file for the outputs")
+    sub.add_argument("--labels", type=Path, help="each sample's class: .npy, .npz, text or CSV")
+    sub.add_argument("--trace", action="store_true", help="write every layer's output to the .npz")
+
+    sub = command("compare", compare.compare)
+    _model(sub)
+    _samples(sub)
+    sub.add_argument(
+        "--against",
+        metavar="RUNTIME_OR_DUMP",
+        help="another runtime, or dumped tensors: an .npz, or a folder of .npy or .bin files "
+        "(default: xnnpack; reference if --runtime is xnnpack)",
+    )
+    sub.add_argument("--check", action="store_true", help="exit with 1 if anything differs")
+
+    sub = command("inspect", describe.inspect)
+    _model(sub)
+    sub.add_argument("--batch-size", type=_positive, help="the batch to plan backends for")
+
+    sub = command("layout", describe.layout)
+    sub.add_argument("tag", help="a oneDNN format tag, such as nChw16c")
+    sub.add_argument("dims", nargs="+", help="sizes in logical order: 2 17 5 4, or 2x17x5x4")
+    sub.add_argument("--dtype", default="int8", help="for the size in bytes (default: int8)")
+    sub.add_argument("--index", nargs="+", help="a logical index, whose offset is printed")
+    return top
+
+
+def _model(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("model", nargs="?", type=Path, help="a .tflite file (default: a digits model)")
+    sub.add_argument(
+        "--runtime",
+        choices=RUNTIMES,
+        default="reference",
+        help="whose integers to give (default: reference)",
+    )
+
+
+def _samples(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument(
+        "inputs",
+        nargs="*",
+        type=Path,
+        help="an .npy, an .npz, an image or a folder of images for each input; or one .npz for all",
+    )
+    sub.add_argument("--key", action="append", help="the .npz's array to use; one for each input")
+    sub.add_argument("--quantize", action="store_true", help="the arrays hold real numbers")
+    sub.add_argument(
+        "--pixel-range",
+        nargs=2,
+        type=float,
+        metavar=("BLACK", "WHITE"),
+        help="the real values of pixels 0 and 255 (default: the ends of the input's dtype)",
+    )
+    sub.add_argument("--batch-size", type=_positive, help="samples at a time (default: up to 256)")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _version() -> str:
+    try:
+        return f"jaxblock {importlib.metadata.version('jaxblock')}"
+    except importlib.metadata.PackageNotFoundError:
+        return "jaxblock (not installed)"

@@ -1,0 +1,159 @@
+"""A model and its samples, as `run` and `compare` are given them."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxblock import tflite
+from jaxblock.cli import arrays, images
+from jaxblock.cli.arrays import Rows
+from jaxblock.cli.progress import progress
+from jaxblock.tflite import Model, Tensor
+from jaxblock.tflite.model import count_runs, rows_per_run
+
+DIGITS_MODEL = Path(__file__).parent / "digits" / "model.tflite"
+DIGITS = DIGITS_MODEL.with_name("held_out.npz")
+LABEL_KEYS = ("labels", "label", "y")
+
+_INPUT_KEYS = ("input", "inputs", "x", "images")
+_MOST_SAMPLES = 256
+_MOST_BYTES = 2**27  # Of all layers' outputs for a batch, which a trace holds at once.
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Checked inputs. `names` are the images' files, if there are images."""
+
+    path: Path
+    model: Model
+    sources: Sequence[Path]
+    inputs: Sequence[Rows]
+    names: Sequence[str] | None
+    batch_size: int
+
+    @property
+    def count(self) -> int:
+        """The length of the first input's first axis."""
+        return self.inputs[0].shape[0]
+
+    def __str__(self) -> str:
+        if self.sources == [DIGITS] and self.path == DIGITS_MODEL:
+            return f"The sample digits model on {self.count} held-out digits"
+        return f"{self.path} on {self.count:,} sample{'s' * (self.count != 1)}"
+
+    def rows(self, tensor: Tensor, samples: int) -> int:
+        """The length of a tensor's first axis, for this many samples."""
+        return -(-samples * rows_per_run(tensor) // rows_per_run(self.model.inputs[0]))
+
+    def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        return (self.rows(tensor, self.count), *tensor.shape[1:])
+
+    def batches(self) -> Iterator[Batch]:
+        starts = range(0, self.count, self.batch_size)
+        with progress(self.count) as advance:
+            for start in starts:
+                stop = min(start + self.batch_size, self.count)
+                yield Batch(self, start, stop)
+                advance(stop)
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    job: Job
+    start: int
+    stop: int
+
+    def part(self, tensor: Tensor, rows: Rows) -> np.ndarray:
+        """This batch's rows of a tensor's array."""
+        return rows.read(self.job.rows(tensor, self.start), self.job.rows(tensor, self.stop))
+
+    def inputs(self) -> list[np.ndarray]:
+        """A short last batch is filled up, which is quicker than compiling the model again."""
+        filled = []
+        for tensor, rows in zip(self.job.model.inputs, self.job.inputs, strict=True):
+            x = self.part(tensor, rows)
+            missing = self.job.rows(tensor, self.job.batch_size) - len(x)
+            filled.append(np.pad(x, [(0, missing)] + [(0, 0)] * (x.ndim - 1)))
+        return filled
+
+    def trimmed(self, tensors: Sequence[Tensor], values: Sequence[jax.Array]) -> list[np.ndarray]:
+        """Results without that filling, in the file's own dtypes."""
+        return [
+            np.asarray(y, tensor.dtype)[: self.job.rows(tensor, self.stop - self.start)]
+            for tensor, y in zip(tensors, values, strict=True)
+        ]
+
+
+def open_job(args: argparse.Namespace, cleanup: contextlib.ExitStack) -> Job:
+    path, sources = (args.model, args.inputs) if args.model else (DIGITS_MODEL, [DIGITS])
+    model = tflite.load(path, args.runtime)
+    count = len(model.inputs)
+    if len(sources) != count and not (len(sources) == 1 and arrays.is_archive(sources[0])):
+        raise ValueError(
+            f"give {count} input file(s) after the model, or one .npz, not {len(sources)}; the "
+            f"model takes {'; '.join(map(str, model.inputs))}"
+        )
+    if args.key and len(args.key) != count:
+        raise ValueError(f"give --key once for each of the model's {count} input(s)")
+
+    inputs, names = [], None
+    for place, tensor in enumerate(model.inputs):
+        source = sources[place % len(sources)]
+        source.stat()  # A missing folder would be taken for a file of an unknown kind.
+        if source.is_dir() or source.suffix.lower() in images.SUFFIXES:
+            files = images.find(source)
+            rows = images.open_images(list(files.values()), tensor, args.pixel_range)
+            names = names or list(files)
+        elif arrays.is_archive(source):
+            key = args.key[place] if args.key else _key(source, tensor, place, count > len(sources))
+            rows = arrays.open_member(source, key, cleanup)
+        else:
+            rows = arrays.open_array(source)
+        inputs.append(_fitted(rows, tensor, source, args.quantize))
+    if not (runs := count_runs(model, inputs)):
+        raise ValueError(f"{sources[0]} holds no samples")
+    return Job(path, model, sources, inputs, names, _batch_size(model, runs, args.batch_size))
+
+
+def _key(path: Path, tensor: Tensor, place: int, shared: bool) -> str:
+    keys = arrays.archive_keys(path)
+    usual = [f"arr_{place}", f"input_{place}"] if shared else list(_INPUT_KEYS)
+    others = [key for key in keys if key not in LABEL_KEYS]
+    for key in (tensor.name, *usual, *(others if len(others) == 1 and not shared else ())):
+        if key in keys:
+            return key
+    raise ValueError(f"{path} holds {keys}; say with --key which is the input {tensor.name!r}")
+
+
+def _fitted(rows: Rows, tensor: Tensor, source: Path, quantize: bool) -> Rows:
+    """Real numbers become the input's values. One sample may come without a batch axis."""
+    convert: Callable[[np.ndarray], np.ndarray] = np.asarray
+    reals = rows.dtype.kind == "f"
+    if reals and (tensor.dtype.kind == "f" or (quantize and tensor.scale is not None)):
+        convert = lambda x: np.asarray(tensor.quantize(x))  # noqa: E731
+    elif rows.dtype != tensor.dtype:
+        fix = "; add --quantize if it holds real numbers" if reals and tensor.scale else ""
+        raise TypeError(f"{source} holds {rows.dtype}, but the model takes {tensor}{fix}")
+    if rows.shape == tensor.shape[1:]:
+        shape = (1, *rows.shape)
+        return Rows(shape, tensor.dtype, lambda *_: convert(rows.read(0, 2**31)).reshape(shape))
+    return Rows(rows.shape, tensor.dtype, lambda start, stop: convert(rows.read(start, stop)))
+
+
+def _batch_size(model: Model, runs: int, wanted: int | None) -> int:
+    """A whole number of runs of the file's graph. By default, batches are nearly equal."""
+    unit = rows_per_run(model.inputs[0])
+    if wanted:
+        return min(max(1, wanted // unit), runs) * unit
+    tensors = (*model.inputs, *(layer.output for layer in model.layers))
+    run_bytes = sum(math.prod(t.shape) * t.dtype.itemsize for t in tensors)
+    most = max(1, min(_MOST_SAMPLES // unit, _MOST_BYTES // run_bytes))
+    return math.ceil(runs / math.ceil(runs / most)) * unit

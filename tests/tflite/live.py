@@ -1,0 +1,50 @@
+"""Runs a .tflite file on the real runtimes, which are the oracle of these tests."""
+
+import platform
+
+import numpy as np
+import pytest
+import tflite
+
+RUNTIMES = ("reference", "micro", "xnnpack")
+
+
+def run(runtime, content, *inputs):
+    """Each output, for a batch of samples that the runtime is given one by one."""
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        pytest.skip("the profiles describe x86-64 builds; others fuse multiplies and adds")
+    invoke = _micro(content) if runtime == "micro" else _litert(content, runtime)
+    results = [invoke([x[i : i + 1] for x in inputs]) for i in range(len(inputs[0]))]
+    return [np.concatenate([np.atleast_1d(y) for y in ys]) for ys in zip(*results, strict=True)]
+
+
+def _litert(content, runtime):
+    litert = pytest.importorskip("ai_edge_litert.interpreter", reason="LiteRT is not installed")
+    resolver = litert.OpResolverType["BUILTIN_REF" if runtime == "reference" else "AUTO"]
+    interpreter = litert.Interpreter(
+        model_content=content, experimental_op_resolver_type=resolver, num_threads=1
+    )
+    interpreter.allocate_tensors()
+    inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
+
+    def invoke(sample):
+        for details, x in zip(inputs, sample, strict=True):
+            interpreter.set_tensor(details["index"], x)
+        interpreter.invoke()
+        return [interpreter.get_tensor(details["index"]) for details in outputs]
+
+    return invoke
+
+
+def _micro(content):
+    micro = pytest.importorskip("tflite_micro", reason="TFLite Micro is not installed").runtime
+    interpreter = micro.Interpreter.from_bytes(content, arena_size=2**25)
+    outputs = tflite.Model.GetRootAs(content).Subgraphs(0).OutputsLength()
+
+    def invoke(sample):
+        for index, x in enumerate(sample):
+            interpreter.set_input(x, index)
+        interpreter.invoke()
+        return [interpreter.get_output(index) for index in range(outputs)]
+
+    return invoke
