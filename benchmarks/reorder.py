@@ -9,7 +9,7 @@ import itertools
 import math
 import statistics
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -40,16 +40,16 @@ def main(dims: Sequence[int] = ()) -> None:
 
 
 def _cases(
-    sizes: dict[str, tuple[Sequence[int], Sequence[int]]], override: Sequence[int]
+    sizes: Mapping[str, tuple[Sequence[int], Sequence[int]]], override: Sequence[int]
 ) -> Iterator[tuple[jb.BlockedArray, str]]:
     for dtype, (activations, weights) in sizes.items():
         for dims, pairs in [
             (override or activations, itertools.permutations(ACTIVATIONS, 2)),
             (weights, iter([("oihw", "OIhw4i16o4i")])),
         ]:
-            flat = jax.random.randint(jax.random.key(0), math.prod(dims), -128, 128).astype(dtype)
+            values = jax.random.randint(jax.random.key(0), dims, -128, 128).astype(dtype)
             for source, target in pairs:
-                data = flat.reshape(jb.Layout(source).physical_shape(dims))
+                data = values.reshape(jb.Layout(source).physical_shape(dims))
                 yield jb.BlockedArray(data, source, dims), target
 
 
@@ -67,7 +67,8 @@ def _bare_transpose(b: jb.BlockedArray, target: str) -> Callable[[jax.Array], ja
     block = {"nchw": 1, "nhwc": c, "nChw8c": 8, "nChw16c": 16, "nChw32c": 32}
     small, large = sorted((block[b.layout.tag], block[target]))
     middle = (large // small, h * w) if block[target] == large else (h * w, large // small)
-    return jax.jit(lambda x: x.reshape(n, c // large, *middle, small).swapaxes(2, 3))
+    run = (small,) if small > 1 else ()  # A last axis of size 1 would hobble XLA.
+    return jax.jit(lambda x: x.reshape(n, c // large, *middle, *run).swapaxes(2, 3))
 
 
 def _beside_xla(cases: Iterator[tuple[jb.BlockedArray, str]]) -> None:

@@ -76,7 +76,7 @@ class OneDNN:
             args = src_desc, engine, dst_desc, engine, None
             plan = create("primitive_desc", "reorder_primitive_desc_create", *args)
             primitive = create("primitive", "primitive_create", plan)
-            arguments = (_Argument * 2)((_ARG_SRC, src), (_ARG_DST, dst))
+            arguments = (_Argument * 2)(_Argument(_ARG_SRC, src), _Argument(_ARG_DST, dst))
 
             def run() -> np.ndarray:
                 self._call("primitive_execute", primitive, stream, 2, arguments)

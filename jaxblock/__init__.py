@@ -1,12 +1,18 @@
 """Exact int8 inference and blocked memory layouts for JAX."""
 
+from jaxblock import tflite
 from jaxblock.backends.choice import Plan, explain, use_backend
 from jaxblock.backends.weights import PackedWeights
 from jaxblock.layout import BlockedArray, Layout, MemoryDesc, pack, reorder, reshape, unpack
+from jaxblock.ops.block_window import block_window
 from jaxblock.ops.conv import qconv
+from jaxblock.ops.elementwise import qadd, qmul
 from jaxblock.ops.matmul import qmatmul
 from jaxblock.ops.patches import im2col
+from jaxblock.ops.pooling import qavg_pool, qmax_pool
 from jaxblock.ops.prepack import prepack
+from jaxblock.ops.quantizing_reorder import quantizing_reorder
+from jaxblock.ops.softmax import qsoftmax
 from jaxblock.quantization import (
     Dequantize,
     FixedPoint,
@@ -38,6 +44,7 @@ __all__ = [
     "Plan",
     "Window",
     "arm_output_stage",
+    "block_window",
     "choose_quantization",
     "dequantize",
     "explain",
@@ -45,12 +52,19 @@ __all__ = [
     "output_stage",
     "pack",
     "prepack",
+    "qadd",
+    "qavg_pool",
     "qconv",
     "qmatmul",
+    "qmax_pool",
+    "qmul",
+    "qsoftmax",
     "quantize",
     "quantize_multiplier",
+    "quantizing_reorder",
     "reorder",
     "reshape",
+    "tflite",
     "unpack",
     "use_backend",
 ]

@@ -50,4 +50,6 @@ def _spread(data: jax.Array, desc: MemoryDesc, length: int) -> jax.Array:
     data = data.reshape(*(desc.block_counts[dim] for dim in strided), -1)
     for dim in reversed(strided):
         data = resize(data, (*data.shape[:-1], desc.strides[dim])).reshape(*data.shape[:-2], -1)
-    return jnp.concatenate([resize(data, [desc.offset0]), resize(data, [length - desc.offset0])])
+    return jnp.concatenate(
+        [resize(data[:0], [desc.offset0]), resize(data, [length - desc.offset0])]
+    )

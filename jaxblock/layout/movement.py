@@ -80,6 +80,10 @@ def clear_padding(
 
 def resize(data: jax.Array, shape: Sequence[int]) -> jax.Array:
     """`data` with each axis cut off or padded with zeros at its high end."""
+    if jnp.issubdtype(data.dtype, jax.dtypes.prng_key):  # lax.pad does not take keys.
+        bits = jax.random.key_data(data)
+        bits = resize(bits, (*shape, *bits.shape[data.ndim :]))
+        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(data))
     changes = [new - old for new, old in zip(shape, data.shape, strict=True)]
     if any(change > 0 for change in changes):
         data = lax.pad(data, _zero(data), [(0, max(0, change), 0) for change in changes])
@@ -90,7 +94,7 @@ def resize(data: jax.Array, shape: Sequence[int]) -> jax.Array:
 
 def _zero(like: jax.Array) -> jax.Array:
     """The scalar with no bit set. float8_e8m0fnu has no zero, and would make a NaN of one."""
-    if jnp.issubdtype(like.dtype, jax.dtypes.extended):
+    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
         return jnp.zeros((), like.dtype)
     return jnp.asarray(np.zeros((), like.dtype))
 

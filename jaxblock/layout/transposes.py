@@ -61,7 +61,10 @@ def _as_words(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     A thread moves four elements of any size. With bytes, the GPU cannot start thread blocks fast
     enough to keep its memory busy.
     """
-    width = math.gcd(x.shape[-1], 8)
+    # XLA gives runs of two words to its tiled kernel, whose tiles a very short axis leaves nearly
+    # empty. As one long word they take the plain loop.
+    thin = min(x.shape[-2], x.shape[axes[-2]]) < 4
+    width = 8 if x.shape[-1] == 8 and thin else 4
     words = lax.bitcast_convert_type(x.reshape(-1, width), _uint(width))
     return words.reshape(*x.shape[:-1], -1).transpose(axes)
 
@@ -82,7 +85,7 @@ def _by_rows(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     while cut and math.prod(shape[axis] for axis in axes[cut:]) < _TILE:
         cut -= 1
     outer = min(axes[cut:])
-    if cut <= outer or list(axes[:outer]) != list(range(outer)):
+    if x.ndim - 1 in axes[cut:] or list(axes[:outer]) != list(range(outer)):
         return x.transpose(axes)  # The first step would not stay within a row.
     first = [*axes[:outer], *axes[cut:], *axes[outer:cut]]
     matrix, second = _merge([shape[axis] for axis in first], [first.index(axis) for axis in axes])

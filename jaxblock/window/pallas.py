@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jaxblock.window.dimension import Dimension
 
 
-def block_spec(dimensions: Sequence[Dimension]) -> pl.BlockSpec:
+def block_spec(dimensions: Sequence[Dimension], shape: Sequence[int]) -> pl.BlockSpec:
     """The blocks of an operand whose axes follow the last axes of the grid."""
     # Pallas counts in whole blocks unless told otherwise, and a TPU wants one unit for all axes.
     aligned = all(d.start % d.step == 0 for d in dimensions)
@@ -27,9 +27,12 @@ def block_spec(dimensions: Sequence[Dimension]) -> pl.BlockSpec:
 
     if aligned:
         return pl.BlockSpec(tuple(d.step for d in dimensions), index_map)
-    # The padding declares that a ragged last tile may overhang the array.
-    shape = tuple(pl.Element(d.step, (0, (d.start - d.end) % d.step)) for d in dimensions)
-    return pl.BlockSpec(shape, index_map)
+    # A ragged last tile may overhang the array, which has to be declared as padding.
+    block = tuple(
+        pl.Element(d.step, (0, max(0, d.start + len(d.coordinates()) * d.step - size)))
+        for d, size in zip(dimensions, shape, strict=True)
+    )
+    return pl.BlockSpec(block, index_map)
 
 
 def mask(dimensions: Sequence[Dimension]) -> jax.Array:

@@ -258,14 +258,14 @@ class Window:
         from jaxblock.window import pallas
 
         if shape is None:
-            return pallas.block_spec(self._in_array())
+            shape = [d.end for d in self._in_array()]
         pairs = list(zip(self._in_array()[::-1], shape[::-1], strict=False))[::-1]
         if len(shape) > self.ndim or any(size != 1 and size < d.end for d, size in pairs):
             raise ValueError(
                 f"an operand of shape {tuple(shape)} does not fit {self}; it may have no more "
                 "axes than the window, and each size must be 1 or reach the window's end"
             )
-        return pallas.block_spec([d if size >= d.end else Dimension() for d, size in pairs])
+        return pallas.block_spec([d if size >= d.end else Dimension() for d, size in pairs], shape)
 
     def mask(self) -> jax.Array:
         """Inside a kernel over `grid`: which elements of the current tile are in the window."""

@@ -1,0 +1,12 @@
+"""Pictures of layouts, windows and patches. Each function returns a Matplotlib figure."""
+
+try:
+    import matplotlib  # noqa: F401
+except ImportError as error:
+    raise ImportError('jaxblock.plot needs Matplotlib: pip install ".[plot]"') from error
+
+from jaxblock.plot.layouts import layout
+from jaxblock.plot.patches import im2col
+from jaxblock.plot.windows import window
+
+__all__ = ["im2col", "layout", "window"]

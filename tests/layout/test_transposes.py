@@ -1,0 +1,76 @@
+"""Large arrays take a phrasing of their own on each platform. All of them run on any device."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxblock as jb
+from jaxblock.layout import transposes
+from tests.layout import oracle
+from tests.support import assert_same
+
+WEIGHTS = (0, 2, 5, 3, 1, 4)
+
+# With the word that a GPU moves for 1, 2 and 4-byte elements, if it is not the element.
+CASES = [
+    ((2, 5, 4, 16), (0, 2, 1, 3), ("u32", None, None)),
+    ((2, 5, 2, 8), (0, 2, 1, 3), ("u64", None, None)),
+    ((2, 5, 3, 6), (0, 2, 1, 3), (None, None, None)),
+    ((2, 16, 3, 4, 4, 9), WEIGHTS, ("u32", "u64", "u64")),
+    ((1, 16, 3, 8, 2, 3), WEIGHTS, (None, "u32", "u64")),
+    ((2, 4, 3), (0, 2, 1), (None, None, None)),
+    ((4, 5, 7, 3), (2, 1, 3, 0), (None, None, None)),
+]
+DTYPES = ("int8", "bfloat16", "float32")
+
+
+def random_bits(shape, dtype):
+    dtype = jax.numpy.dtype(dtype)
+    bits = np.random.default_rng(0).integers(0, 256, (*shape, dtype.itemsize), np.uint8)
+    return (bits & 0xBF).view(dtype).reshape(shape)  # No NaN, whose bits a device may change.
+
+
+@pytest.mark.parametrize("phrasing", [transposes.on_cpu, transposes.on_gpu])
+def test_every_phrasing_is_the_transpose(phrasing):
+    cases = [(random_bits(shape, dtype), axes) for shape, axes, _ in CASES for dtype in DTYPES]
+    results = oracle.in_one_program(lambda i, x: phrasing(x, cases[i][1]), [x for x, _ in cases])
+    for (x, axes), result in zip(cases, results, strict=True):
+        assert (result.shape, result.dtype) == (x.transpose(axes).shape, x.dtype)
+        assert np.asarray(result).tobytes() == x.transpose(axes).tobytes(), (x.shape, x.dtype)
+
+
+@pytest.mark.parametrize(("shape", "axes", "words"), CASES)
+def test_which_transposes_move_words_on_a_gpu(shape, axes, words):
+    for dtype, word in zip(DTYPES, words, strict=True):
+        jaxpr = jax.make_jaxpr(transposes.on_gpu, 1)(random_bits(shape, dtype), axes)
+        *_, last = (e.outvars[0].aval for e in jaxpr.eqns if e.primitive.name == "transpose")
+        if word:
+            assert last.dtype == word.replace("u", "uint")
+        else:
+            assert last.dtype.itemsize == jax.numpy.dtype(dtype).itemsize
+
+
+W = oracle.counting((128, 64, 3, 3), np.float32)
+
+
+def pack(w):
+    return jb.pack(w, "OIhw4i16o4i", source="oihw").data
+
+
+def test_a_large_pack_under_transformations():
+    assert W.nbytes >= transposes.LARGE_BYTES
+    packed = pack(W)
+    expected = oracle.buffer(W, "ABcd4b16a4b").reshape(packed.shape)
+    assert_same(packed, expected)
+    assert_same(jax.vmap(pack, 2)(np.stack([W, -W], 2)), np.stack([expected, -expected]))
+    assert_same(jax.jvp(pack, (W,), (-W,))[1], -expected)
+    assert_same(jax.linear_transpose(pack, W)(expected)[0], W)
+    with jax.disable_jit():
+        assert_same(pack(W), expected)
+
+
+def test_a_large_pack_exports_for_every_platform():
+    exported = jax.export.export(jax.jit(pack), platforms=["cpu", "cuda", "tpu"])(W)
+    assert "bitcast_convert" in exported.mlir_module()
+    result = jax.export.deserialize(exported.serialize()).call(W)
+    assert_same(np.asarray(result).ravel(), oracle.buffer(W, "ABcd4b16a4b"))
