@@ -12,7 +12,10 @@ T = TypeVar("T")
 
 
 def register(*static: str) -> Callable[[type[T]], type[T]]:
-    """A class decorator. `static` names the fields that are no leaves: numbers, text or `dtype`."""
+    """A class decorator. `static` names the fields that are no leaves.
+
+    They hold numbers, text or tuples of them, or are called `dtype`.
+    """
 
     def decorate(cls: Any) -> Any:
         dynamic = [field.name for field in dataclasses.fields(cls) if field.name not in static]
@@ -32,7 +35,7 @@ def register(*static: str) -> Callable[[type[T]], type[T]]:
 
         def deserialize(text: bytes) -> tuple[Any, ...]:
             saved = json.loads(text)
-            return tuple(np.dtype(saved[n]) if n == "dtype" else saved[n] for n in static)
+            return tuple(np.dtype(saved[n]) if n == "dtype" else _frozen(saved[n]) for n in static)
 
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
         return jax.export.register_pytree_node_serialization(
@@ -48,3 +51,8 @@ def register(*static: str) -> Callable[[type[T]], type[T]]:
 def assign(value: object, **fields: Any) -> None:
     """Sets fields of a frozen value that is still being built."""
     vars(value).update(fields)
+
+
+def _frozen(value: Any) -> Any:
+    """JSON gives tuples back as lists."""
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
