@@ -10,7 +10,7 @@ ROOT = Path(jb.__file__).parent.parent
 # A part may import only those on earlier lines.
 LAYERS = [
     {"pallas_kernels"},
-    {"jaxblock._pytree"},
+    {"jaxblock._pytree", "jaxblock._files"},
     {"jaxblock.layout", "jaxblock.window", "jaxblock.quantization"},
     {"jaxblock.backends"},
     {"jaxblock.ops"},

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxblock import Layout, explain, tflite
+from jaxblock import tflite
+from jaxblock.backends.choice import explain
 from jaxblock.cli.job import DIGITS_MODEL
+from jaxblock.layout import Layout
 from jaxblock.tflite.model import rows_per_run
 
 

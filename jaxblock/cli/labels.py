@@ -9,9 +9,10 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from jaxblock.cli import arrays
+from jaxblock.cli import arrays, images
 from jaxblock.cli.job import LABEL_KEYS, Job
 
+_LINE = "one class number, or an image's file name and a class number"
 _CLASS = re.compile(r"\+?(-?\d{1,18})(\.0*)?")
 _SCIENTIFIC = re.compile(r"\d\.\d+e\+0\d", re.IGNORECASE)  # As np.savetxt writes by default.
 
@@ -53,18 +54,15 @@ def _from_text(path: Path, names: Sequence[str] | None) -> np.ndarray:
     for number, line in enumerate(lines, 1):
         if not (fields := _fields(line)) or fields[0].startswith("#"):
             continue
-        if len(fields) <= 2 and (label := _class(fields[-1])) is not None:
-            entries.append((number, fields[0] if len(fields) == 2 else None, label))
+        *before, last = fields
+        named = len(before) == 1 and before[0].lower().endswith(images.SUFFIXES)
+        counted = before == [str(len(entries))]  # As pandas writes by default.
+        if (label := _class(last)) is not None and (named or counted or not before):
+            entries.append((number, before[0] if named else None, label))
         elif entries:
-            raise ValueError(
-                f"line {number} of {path} is {line[:80]!r}, but must be a class number, or an "
-                "image's name and a class number"
-            )
+            raise ValueError(f"line {number} of {path} is {line[:80]!r}, but must be {_LINE}")
     if not entries:
-        raise ValueError(f"no line of {path} is a class number, or an image's name and one")
-    # A title such as "Run 3" reads like a name and a class, but only a list of names has those.
-    if entries[-1][1] is None:
-        entries = entries[next(i for i, (_, name, _) in enumerate(entries) if name is None) :]
+        raise ValueError(f"no line of {path} is {_LINE}")
     if all(name is None for _, name, _ in entries):
         return np.array([label for *_, label in entries])
     return _by_name(path, entries, names)
@@ -76,8 +74,8 @@ def _by_name(
     if names is None:
         number = next(number for number, name, _ in entries if name is not None)
         raise ValueError(
-            f"line {number} of {path} has two columns, but the samples are no images and so have "
-            "no names; give one class number a line"
+            f"line {number} of {path} names an image, but the samples are not images; give one "
+            "class number a line"
         )
     found: dict[str, int] = {}
     for number, name, label in entries:

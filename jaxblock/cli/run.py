@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
                 if batch.start == 0:
                     shown = predicted[:_SHOWN]
                 if labels is not None:
-                    correct += np.count_nonzero(predicted == labels[batch.start : batch.stop])
+                    correct += int(np.sum(predicted == labels[batch.start : batch.stop]))
 
     for tensor in model.outputs:
         print(f"Output: {tensor.name!r} {tensor.dtype}{list(job.shape(tensor))}")

@@ -1,6 +1,7 @@
 """Quantized sums and products of arrays that broadcast."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -136,7 +137,7 @@ def _one(name: str, value: Array) -> Array:
     return value.reshape(())
 
 
-def _centred(terms: list[Term]) -> list[jax.Array]:
+def _centred(terms: list[Term]) -> Sequence[jax.Array]:
     return jnp.broadcast_arrays(*(x.astype(jnp.int32) - zero_point for x, zero_point in terms))
 
 

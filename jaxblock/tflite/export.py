@@ -60,7 +60,11 @@ def export_layer(
     shortened = dataclasses.replace(model, layers=(*model.layers[:layer], bare))
     x, accumulators = evaluate(shortened, inputs, (*chosen.inputs, chosen.output))
     stage = _per_feature(chosen, chosen._kernel.arrays["stage"])
-    values = {"input": x, "accumulators": accumulators, "output": stage(accumulators)}
+    values: dict[str, Any] = {
+        "input": x,
+        "accumulators": accumulators,
+        "output": stage(accumulators),
+    }
     if layout is not None:
         dense = chosen.kind == "FULLY_CONNECTED"
         arrays["layout"] = Layout(layout).tag

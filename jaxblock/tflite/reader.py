@@ -118,7 +118,7 @@ class _File:
         dtype = f"variable {dtype}" if table.IsVariable() else dtype
 
         data = None
-        stored = self.buffer(_item(buffers, table.Buffer(), "buffer")) if table.Buffer() else ()
+        stored = self.buffer(_item(buffers, table.Buffer(), "buffer")) if table.Buffer() else b""
         if len(stored) and dtype in _READABLE:
             if len(stored) != (needed := math.prod(shape) * np.dtype(dtype).itemsize):
                 raise _Damaged(
@@ -127,7 +127,7 @@ class _File:
                 )
             data = np.frombuffer(stored, dtype).reshape(shape)
 
-        scales, zero_points, axis = np.float32([]), np.int64([]), 0
+        scales, zero_points, axis = np.zeros(0, np.float32), np.zeros(0, np.int64), 0
         if (quantization := table.Quantization()) is not None:
             scales, zero_points = _vector(quantization, "Scale"), _vector(quantization, "ZeroPoint")
             axis = quantization.QuantizedDimension()

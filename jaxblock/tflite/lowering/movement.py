@@ -1,6 +1,7 @@
 """Operators that move values without changing them."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -57,7 +58,7 @@ def strided_slice(op: Operator, rounding: str) -> Kernel:
     sizes = op.input().shape
     begins = op.input(1).integers("bounds")
     ends, steps = (op.input(i).integers("bounds", len(begins)) for i in (2, 3))
-    index: list[object] = []
+    index: list[Any] = []
     for place, (begin, end, step) in enumerate(zip(begins, ends, steps, strict=True)):
         masks = ("Ellipsis", "NewAxis", "ShrinkAxis", "Begin", "End")
         on = {mask for mask in masks if op.option(f"{mask}Mask") >> place & 1}
@@ -71,14 +72,14 @@ def strided_slice(op: Operator, rounding: str) -> Kernel:
                 slice(None if "Begin" in on else begin, None if "End" in on else end, step)
             )
     index += [] if ... in index else [...]
-    shape = np.broadcast_to(0, sizes)[tuple(index)].shape  # type: ignore[index]
+    shape = np.broadcast_to(0, sizes)[tuple(index)].shape
 
     parts = [part for part in index if part is not None]
     at = parts.index(...)
     parts[at : at + 1] = [slice(None)] * (len(sizes) - len(parts) + 1)
     ranges = {}
     for axis, (size, part) in enumerate(zip(sizes, parts, strict=True)):
-        taken = range(size)[part]  # type: ignore[call-overload]
+        taken = range(size)[part]
         taken = range(taken, taken + 1) if isinstance(taken, int) else taken
         if taken != range(size):
             ranges[axis] = (taken.start, taken.stop, taken.step)

@@ -1,0 +1,40 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxblock as jb
+from tests import reference
+from tests.support import assert_same, random_integers
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "dtype", "geometry"),
+    [
+        ((2, 11, 3), (4,), np.uint8, {"strides": 2, "padding": [(3, 1)]}),
+        ((2, 7, 8, 5), (2, 3), np.int8, {"strides": (1, 2), "padding": "SAME"}),
+        ((1, 4, 5, 3, 2), (2, 2, 3), np.int8, {}),
+    ],
+)
+def test_pools_leave_out_the_padding(shape, window, dtype, geometry):
+    x = random_integers(np.random.default_rng(0), shape, dtype)
+    windows = reference.patches(x.astype(float), window, pad_value=np.nan, **geometry)
+    taps = tuple(range(-1 - len(window), -1))
+    assert_same(jb.qmax_pool(x, window, **geometry), np.nanmax(windows, taps).astype(dtype))
+    means = reference.round_half_away(np.nanmean(windows, taps)).astype(dtype)
+    assert_same(jax.vmap(lambda x: jb.qavg_pool(x, window, **geometry))(x[None])[0], means)
+
+
+def test_a_blocked_array_is_read_by_its_letters():
+    x = random_integers(np.random.default_rng(0), (1, 2, 2, 5))
+    blocked = jb.pack(x, "nChw4c", source="nhwc")
+    assert_same(jb.qmax_pool(blocked, 2), x.max((1, 2), keepdims=True))
+
+
+def test_refusals():
+    x = np.zeros((1, 4, 4, 1), np.int8)
+    with pytest.raises(ValueError, match="nothing to pool"):
+        jb.qavg_pool(x, 2, padding=2)
+    with pytest.raises(ValueError, match="window_shape must be one positive integer"):
+        jb.qmax_pool(x, (2, 2, 2))
+    with pytest.raises(TypeError, match="int8 or uint8"):
+        jb.qmax_pool(x.astype(np.float32), 2)

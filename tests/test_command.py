@@ -1,0 +1,205 @@
+"""The `jaxblock` command."""
+
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from jaxblock import cli
+from jaxblock.cli.job import DIGITS, DIGITS_MODEL
+from tests.support import assert_same, random_integers
+from tests.tflite import live
+from tests.tflite.builder import Builder
+
+X = np.int8([[9, 1, 0], [0, 9, 1], [1, 0, 9], [9, 0, 0], [0, 0, 9]])
+LABELS = [0, 1, 2, 1, 2]  # The largest of each row of X, but for one.
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs in a folder with x.npy and m.tflite, a model whose output is its input."""
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", X)
+    write_identity("m.tflite", (1, 3))
+
+    def run(line, status=0):
+        assert cli.main(line.split()) == status
+        printed = capsys.readouterr()
+        return printed.err if status == 2 else printed.out
+
+    return run
+
+
+def write_identity(path, *shapes, dtype=np.int8):
+    b = Builder()
+    for shape in shapes:
+        x = b.input(shape, dtype, 0.5)
+        b.op("RESHAPE", [x, b.constant([shape[0], -1])], b.like(x))
+    with open(path, "wb") as file:
+        file.write(b.build())
+
+
+def test_the_digits_run_and_compare_as_in_litert(command):
+    with np.load(DIGITS) as digits:
+        x, labels = digits["input"], digits["labels"]
+    printed = command("run -o y.npy")
+    assert "First difference: layer 0 (CONV_2D)" in (report := command("compare --check", 1))
+    assert "FULLY_CONNECTED    128x10     int8[1, 10]" in command("inspect")
+
+    ours = np.load("y.npy")
+    assert (correct := np.sum(ours.argmax(1) == labels)) > 475
+    assert f"({correct} of 500)" in printed
+    (slow,), (fast,) = (live.run(r, DIGITS_MODEL.read_bytes(), x) for r in ("reference", "xnnpack"))
+    assert_same(ours, slow)
+    differences = np.abs(slow.astype(int) - fast)
+    expected = f"11 SOFTMAX {np.count_nonzero(differences)} 5,000 {differences.max()}"
+    assert expected in " ".join(report.split())
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda: np.savez_compressed("in.npz", anything=X, labels=LABELS),
+        lambda: np.savez("in.npz", other=X[::-1], input=np.asfortranarray(X), labels=LABELS),
+        lambda: np.savez("in.npz", x=(X / 2).astype(">f8"), labels=np.eye(3)[LABELS]),
+    ],
+)
+def test_an_archive_in_uneven_batches(command, save):
+    save()
+    assert "80.00% (4 of 5)" in command("run m.tflite in.npz --batch-size 2 --quantize -o y.npz")
+    with np.load("y.npz") as file:
+        assert_same(file["output"], X)
+
+
+def test_several_inputs_and_outputs_with_a_fixed_batch(command):
+    write_identity("two.tflite", (2, 3), (2, 1))
+    np.savez("in.npz", b=X[:, :1], a=X)
+    assert "say with --key" in command("run two.tflite in.npz", 2)
+    command("run two.tflite in.npz --key a --key b --batch-size 3 -o y.npz")
+    with np.load("y.npz") as file:
+        assert_same(file["output_0"], X)
+        assert_same(file["output_1"], X[:, :1])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0\n1\n2\n1\n2",
+        '\ufeffRun 3\r\n\r\n"label"\r\n0,\r\n"1"\r\n 2 \r\n1.0\r\n# note\r\n2\r\n\r\n',
+        ",label\n0,0\n1,1\n2,2\n3,1\n4,2\n",
+        "".join(f"{label:.18e}\n" for label in LABELS),
+    ],
+)
+def test_labels_as_text(command, tmp_path, text):
+    (tmp_path / "labels.txt").write_bytes(text.encode())
+    assert "(4 of 5)" in command("run m.tflite x.npy --labels labels.txt")
+
+
+def test_images(command, tmp_path):
+    image = pytest.importorskip("PIL.Image", reason="Pillow is not installed")
+    (folder := tmp_path / "in" / "more").mkdir(parents=True)
+    image.new("RGB", (1, 1), (200, 10, 30)).save(folder.parent / "a, 1.PNG")
+    image.new("RGBA", (4, 6), (0, 255, 3, 255)).save(folder / "b.png")
+    image.fromarray(np.uint16([[0x4000]])).save(folder.parent / "z.png")
+    (folder / "._b.png").write_bytes(b"resource fork")
+    write_identity("rgb.tflite", (1, 1, 1, 3))
+    pixels = np.array([[200, 10, 30], [0, 255, 3], [64, 64, 64]])
+
+    for rows in (
+        'file,class\nz.png,2\n"a, 1.PNG",0\nb.png,1',
+        "a, 1.PNG 0\nmore\\b.png;1\nz.png\t2",
+    ):
+        (tmp_path / "labels.csv").write_text(rows)
+        assert "(2 of 3)" in command("run rgb.tflite in --labels labels.csv -o y.npz")
+    with np.load("y.npz") as file:
+        assert_same(file["output"], np.int8(pixels - 128))
+        assert file["names"].tolist() == ["a, 1.PNG", "more/b.png", "z.png"]
+    command("run rgb.tflite in --pixel-range -51 51 -o y.npy")
+    assert_same(np.load("y.npy"), np.int8(np.rint(pixels * 0.8 - 102)))
+
+    # The last batch fails, after the others have been written.
+    (folder.parent / "zz.png").write_bytes(b"\x89PNG")
+    before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
+    assert "zz.png" in command("run rgb.tflite in --batch-size 3 -o y.npy", 2)
+    assert {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before
+
+
+def test_comparing_with_dumps(command, tmp_path):
+    command("run m.tflite x.npy --trace -o trace.npz")
+    assert "No difference" in command("compare m.tflite x.npy --against trace.npz --check")
+    (tmp_path / "dump").mkdir()
+    dump = X.copy()
+    dump[3, 1], dump[4, 2] = 7, 8
+    dump.tofile("dump/0.bin")
+    report = command("compare m.tflite x.npy --against dump --batch-size 2")
+    assert "in 2 of 15 values, by up to 7.\nIt starts at [3, 1]" in report
+    X[:4].tofile("dump/0.bin")
+    assert "has 12 bytes" in command("compare m.tflite x.npy --against dump", 2)
+
+
+def test_memory_does_not_grow_with_the_data(command):
+    write_identity("wide.tflite", (1, 2**16))
+    np.savez("in.npz", x := random_integers(np.random.default_rng(0), (512, 2**16)))
+    tracemalloc.start()
+    try:
+        command("run wide.tflite in.npz --batch-size 8 -o y.npz")
+        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 4
+    finally:
+        tracemalloc.stop()
+    with np.load("y.npz") as file:
+        assert np.array_equal(file["output"], x)
+
+
+def test_layout(command):
+    words = " ".join(command("layout OIhw4i16o4i 20x18x3x3 --index 17 6 1 2").split())
+    assert "padded dims (32, 32, 3, 3) strides (4608, 2304, 768, 256)" in words
+    assert "offset 5958" in words
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run gone.tflite x.npy", "gone.tflite: No such file"),
+        ("inspect x.npy", "not a .tflite model, but a NumPy array"),
+        ("run m.tflite", "the model takes 't0' int8[1, 3]"),
+        ("run m.tflite cut.npy", "cut.npy is truncated"),
+        ("run m.tflite cut.npz", "cut.npz is truncated"),
+        ("run m.tflite pickle.npy", "not an .npy file of numbers"),
+        ("run m.tflite reals.npy", "add --quantize"),
+        ("run m.tflite wide.npy", "int8 of shape (batch, 3), not (3, 5)"),
+        ("run m.tflite none.npy", "no samples"),
+        ("run m.tflite .", "no images"),
+        ("run m.tflite x.npy -o x.npy", "would overwrite x.npy"),
+        ("run m.tflite x.npy -o no/y.npy", "no folder"),
+        ("run m.tflite x.npy -o y.txt", "must end in .npy or .npz"),
+        ("run m.tflite x.npy --labels short.txt", "2 labels, for 5 samples"),
+        ("run m.tflite x.npy --labels from1.txt", "label 3, but the classes are 0 to 2"),
+        ("run m.tflite x.npy --labels words.txt", "line 2 of words.txt is 'cat'"),
+        ("compare --against tflm", "must be reference, micro, xnnpack"),
+        ("layout nChw16c 2 17", "has 4 dimensions"),
+        ("layout nchw 1 2 3 four", "whole numbers"),
+    ],
+)
+def test_errors_are_one_line_and_write_nothing(command, tmp_path, line, message):
+    arrays = {"reals": X / 2, "wide": X.T, "none": X[:0], "pickle": np.array([{}])}
+    for name, array in arrays.items():
+        np.save(name, array)
+    for name, text in {"short": "0\n1", "from1": "1\n2\n3\n1\n1", "words": "0\ncat"}.items():
+        (tmp_path / f"{name}.txt").write_text(text)
+    for name in ("cut.npy", "cut.npz"):
+        (tmp_path / name).write_bytes((tmp_path / "x.npy").read_bytes()[:-1])
+    before = sorted(tmp_path.iterdir())
+    (printed,) = command(line, 2).splitlines()
+    assert printed.startswith("jaxblock: error: ")
+    assert message in printed
+    assert sorted(tmp_path.iterdir()) == before
+
+
+def test_as_a_process_it_fails_without_a_traceback():
+    line = [sys.executable, "-m", "jaxblock", "run", __file__]
+    result = subprocess.run(line, capture_output=True, text=True, cwd=DIGITS.parents[3])
+    assert result.returncode == 2
+    assert result.stderr.startswith("jaxblock: error: cannot load")
+    assert "Traceback" not in result.stderr
