@@ -197,9 +197,16 @@ def test_errors_are_one_line_and_write_nothing(command, tmp_path, line, message)
     assert sorted(tmp_path.iterdir()) == before
 
 
-def test_as_a_process_it_fails_without_a_traceback():
-    line = [sys.executable, "-m", "jaxblock", "run", __file__]
+def test_as_a_process_it_needs_no_runtime_and_loads_the_schema_late():
+    script = """
+import runpy, sys
+import jaxblock.cli
+assert "tflite" not in sys.modules
+sys.modules.update(ai_edge_litert=None, tflite_micro=None, tensorflow=None, PIL=None)
+runpy.run_module("jaxblock", run_name="__main__")
+"""
+    line = [sys.executable, "-c", script, "run", DIGITS_MODEL, __file__]
     result = subprocess.run(line, capture_output=True, text=True, cwd=DIGITS.parents[3])
     assert result.returncode == 2
-    assert result.stderr.startswith("jaxblock: error: cannot load")
+    assert "not an .npy file" in result.stderr
     assert "Traceback" not in result.stderr

@@ -2,8 +2,10 @@
 
 Every array has one axis in front of the file's own, which counts runs of the graph. So a graph
 that reshapes, reduces or joins along its batch axis still treats each sample as the runtime does,
-while a convolution sees one large batch. Constants have 1 there. Settings named `axes` list all
-the file's axes along which a kernel combines or moves values.
+while a convolution sees one large batch. Constants have 1 there.
+
+The loader reads two settings. `axes` lists all the file's axes along which a kernel combines or
+moves values. `shape` is the shape of one run's result, and vouches that the arguments were checked.
 """
 
 from __future__ import annotations
@@ -57,38 +59,35 @@ def bind(function: Callable[..., jax.Array], **settings: Any) -> Kernel:
     return Kernel(function.__name__, tuple(settings.items()), {})
 
 
-def convolve(
-    x: jax.Array, *, weights: PackedWeights, stage: OutputStage | None, **arguments: Any
-) -> jax.Array:
-    return _on_images(x, lambda images: qconv(images, weights, output=stage, **arguments))
+def convolve(x: jax.Array, *, shape: Ints, **arguments: Any) -> jax.Array:
+    return _convolved(x, **arguments).reshape(len(x), *shape)
 
 
 def convolve_transposed(
-    x: jax.Array, *, phases: Ints, start: Ints, size: Ints, taps: Ints, **arguments: Any
+    x: jax.Array, *, shape: Ints, phases: Ints, start: Ints, taps: Ints, **arguments: Any
 ) -> jax.Array:
     """The weights give each pixel's `phases` block of outputs as channels: no zeros are inserted.
 
     `taps`, the shape of the file's filter, is kept for `export_layer`.
     """
-    y = convolve(x, **arguments)
-    *outer, height, width, channels = y.shape
-    features = channels // math.prod(phases)
-    y = y.reshape(*outer, height, width, *phases, features).swapaxes(3, 4)
-    y = y.reshape(*outer, height * phases[0], width * phases[1], features)
-    return y[:, :, start[0] : start[0] + size[0], start[1] : start[1] + size[1]]
+    y = _convolved(x, **arguments)
+    images, height, width, _ = y.shape
+    y = y.reshape(images, height, width, *phases, shape[3]).swapaxes(2, 3)
+    y = y.reshape(len(x), shape[0], height * phases[0], width * phases[1], shape[3])
+    return y[:, :, start[0] : start[0] + shape[1], start[1] : start[1] + shape[2]]
 
 
 def dense(
     x: jax.Array,
     *,
+    shape: Ints,
     weights: PackedWeights,
     bias: jax.Array,
     stage: OutputStage | None,
     x_zero_point: int,
     w_zero_point: int,
-    rows: Ints,
 ) -> jax.Array:
-    x = x.reshape(len(x), *rows, weights.shape[0])
+    x = x.reshape(len(x), *shape[:-1], weights.shape[0])
     return qmatmul(
         x, weights, a_zero_point=x_zero_point, b_zero_point=w_zero_point, bias=bias, output=stage
     )
@@ -103,8 +102,8 @@ def multiply(a: jax.Array, b: jax.Array, *, stage: OutputStage, **zero_points: A
 
 
 def pool(x: jax.Array, *, average: bool, bounds: Ints, **window: Any) -> jax.Array:
-    op = qavg_pool if average else qmax_pool
-    return jnp.clip(_on_images(x, lambda images: op(images, **window)), *bounds)
+    y = (qavg_pool if average else qmax_pool)(lax.collapse(x, 0, 2), **window)
+    return jnp.clip(y, *bounds).reshape(*x.shape[:2], *y.shape[1:])
 
 
 def mean(
@@ -217,9 +216,10 @@ def resize_bilinear_in_float32(x: jax.Array, *, rows: Taps, columns: Taps) -> ja
     return floats.round_ties_away(total).astype(x.dtype)
 
 
-def _on_images(x: jax.Array, op: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    y = op(x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]))
-    return y.reshape(*x.shape[:2], *y.shape[1:])
+def _convolved(
+    x: jax.Array, *, weights: PackedWeights, stage: OutputStage | None, **arguments: Any
+) -> jax.Array:
+    return qconv(lax.collapse(x, 0, 2), weights, output=stage, **arguments)
 
 
 def _shifted(axes: Ints) -> Ints:

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 import jax
 import numpy as np
 
-from jaxblock.backends.choice import use_backend
 from jaxblock.ops.prepack import prepack
 from jaxblock.quantization import checks
 from jaxblock.tflite import kernels, profiles
@@ -138,9 +137,9 @@ def _current(tensor: FileTensor | None, known: Mapping[int, FileTensor]) -> File
 def _result(op: Operator, kernel: Kernel, operands: Sequence[FileTensor], limit: int) -> FileTensor:
     """The output with its true shape, and with its values if no input of the model changes them.
 
-    Tracing the kernel runs the ops' own checks, so that a model which loads also runs.
+    Tracing a kernel runs the ops' own checks, so that a model which loads also runs.
     """
-    with use_backend("xla"), warnings.catch_warnings(action="ignore"):
+    if (shape := kernel.setting("shape")) is None:
         arrays = [jax.ShapeDtypeStruct((1, *t.shape), t.dtype) for t in operands]
         shape = jax.eval_shape(Kernel.__call__, kernel, *arrays).shape[1:]
     y = dataclasses.replace(op.output, shape=checked_shape("its output", shape))

@@ -151,20 +151,26 @@ def evaluate(
 ) -> tuple[jax.Array, ...]:
     """The values of any of the model's tensors."""
     arrays = tuple(x if isinstance(x, jax.Array) else np.asarray(x) for x in inputs)
-    return _evaluate(model, arrays, wanted, count_runs(model, arrays))
+    runs = count_runs(model, arrays)
+    return _evaluate(model.layers, model._constants, arrays, model.inputs, wanted, runs)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _evaluate(
-    model: Model, inputs: Sequence[jax.Array], wanted: tuple[Tensor, ...], runs: int
+    layers: Sequence[Layer],
+    constants: Sequence[tuple[Tensor, Any]],
+    inputs: Sequence[jax.Array],
+    given: tuple[Tensor, ...],
+    wanted: tuple[Tensor, ...],
+    runs: int,
 ) -> tuple[jax.Array, ...]:
-    batch = rows_per_run(model.inputs[0])
+    batch = rows_per_run(given[0])
     filler = runs * batch - len(inputs[0])
-    values = {tensor.index: jnp.asarray(value)[None] for tensor, value in model._constants}
-    for tensor, x in zip(model.inputs, inputs, strict=True):
+    values = {tensor.index: jnp.asarray(value)[None] for tensor, value in constants}
+    for tensor, x in zip(given, inputs, strict=True):
         x = jnp.pad(x, [(0, filler)] + [(0, 0)] * (x.ndim - 1)) if filler else x
         values[tensor.index] = x.reshape(runs, *tensor.shape)
-    for layer in model.layers:
+    for layer in layers:
         y = layer._kernel(*(values[tensor.index] for tensor in layer.inputs))
         # XLA would otherwise recompute a layer inside each tap of the next, and merge the float
         # factors of neighbouring layers.

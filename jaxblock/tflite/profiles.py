@@ -20,6 +20,7 @@ ROUNDINGS = {
     "MUL": ("double", "double", "float32"),
     "MEAN": ("double", "double", "float32"),
     "AVERAGE_POOL_2D": ("away", "away", "away"),
+    "MAX_POOL_2D": ("away", "away", "even"),  # Only the bounds of its activation are rounded.
     "SOFTMAX": ("double", "double", "float32"),
     "LOGISTIC": ("away", "double", "even"),
     "TANH": ("away", "double", "even"),
@@ -63,15 +64,14 @@ def rule(runtime: str, op: Operator, source: str) -> Rule:
 
 def _outside_xnnpack(op: Operator) -> Rule | None:
     """XNNPACK leaves unusual quantizations to LiteRT's own optimized kernels."""
-    doubtful = Rule(
-        "double", "XNNPACK declines these scales, and LiteRT's own kernel may differ by 1"
-    )
-    if op.kind in ("ADD", "SUB"):
-        ratios = [op.input(i).scale / op.output.scale for i in (0, 1)]
-        return None if all(2.0**-10 <= ratio < 256 for ratio in ratios) else doubtful
-    if op.kind == "MUL":
-        ratio = op.input(0).scale * op.input(1).scale / op.output.scale
-        return None if 2.0**-16 <= ratio < 256 else doubtful
+    if op.kind in ("ADD", "SUB", "MUL"):
+        scales = [op.input(0).scale, op.input(1).scale]
+        terms, least = (
+            ([scales[0] * scales[1]], 2.0**-16) if op.kind == "MUL" else (scales, 2.0**-10)
+        )
+        if max(terms) / op.output.scale >= 256:
+            return Rule("double", "XNNPACK declines these scales, and LiteRT's kernel can overflow")
+        return None if min(terms) / op.output.scale >= least else Rule("double")
     if op.kind == "QUANTIZE":
         ratio = op.input().scale / op.output.scale
         return None if 2.0**-8 <= ratio <= 128 else Rule("double_up")

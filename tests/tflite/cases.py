@@ -178,6 +178,7 @@ def movement(c):
     c.op("RESHAPE", [x], c.like(x, (1, 24)), NewShape=np.int32([1, 24]))
     c.op("SQUEEZE", [x], c.like(x, (1, 4, 6)), SqueezeDims=np.int32([-2]))
     c.op("SQUEEZE", [x], c.like(x, (4, 6)))
+    c.op("EXPAND_DIMS", [x, c.constant([-2])], c.like(x, (1, 4, 1, 1, 6)))
     c.op("TRANSPOSE", [x, c.constant([3, 0, 2, 1])], c.like(x, (6, 1, 1, 4)))
     c.op("PAD", [x, c.constant([[1, 0], [0, 2], [0, 0], [3, 1]])], c.like(x, (2, 6, 1, 10)))
     c.op("PACK", [x, x], c.like(x, (1, 4, 2, 1, 6)), Axis=2, ValuesCount=2)

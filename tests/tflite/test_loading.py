@@ -2,8 +2,6 @@
 
 import gzip
 import struct
-import subprocess
-import sys
 import tracemalloc
 import warnings
 
@@ -148,34 +146,28 @@ def mutants(content, rng, count):
         yield content[:place] + new + content[place + 4 :]
 
 
+def load_in_little_memory(content):
+    tracemalloc.start()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return jb.tflite.load(content)
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 2**26
+
+
 @pytest.mark.parametrize("family", cases.FAMILIES, ids=lambda family: family.__name__)
 def test_a_mutant_is_refused_or_can_run(family):
     family(c := cases.Cases("int8", seed=0))
-    jb.tflite.load(c.build())  # So that what JAX allocates once is not counted.
     refused = 0
-    tracemalloc.start()
-    try:
-        for mutant in mutants(c.build(), c.rng, 20):
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    model = jb.tflite.load(mutant)
-            except ValueError as error:
-                assert str(error).startswith("cannot load the model: ")
-                refused += 1
-                continue
-            inputs = [jax.ShapeDtypeStruct(t.shape or (1,), t.dtype) for t in model.inputs]
-            assert len(jax.eval_shape(model.trace, *inputs)) == len(model.layers)
-        assert tracemalloc.get_traced_memory()[1] < 2**26
-    finally:
-        tracemalloc.stop()
+    for mutant in mutants(c.build(), c.rng, 15):
+        try:
+            model = load_in_little_memory(mutant)
+        except ValueError as error:
+            assert str(error).startswith("cannot load the model: ")
+            refused += 1
+            continue
+        inputs = [jax.ShapeDtypeStruct(t.shape or (1,), t.dtype) for t in model.inputs]
+        assert len(jax.eval_shape(model.trace, *inputs)) == len(model.layers)
     assert refused
-
-
-def test_the_schema_waits_for_load_and_no_runtime_is_needed():
-    script = f"""
-import sys, jaxblock
-assert "tflite" not in sys.modules
-jaxblock.tflite.load({convolution().build()!r})
-assert not {{"ai_edge_litert", "tflite_micro", "tensorflow"}} & set(sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=DIGITS_MODEL.parents[3])

@@ -32,7 +32,7 @@ def assert_matches(c, runtime, call=lambda model: model):
 @pytest.mark.parametrize(("runtime", "dtype"), PROFILES)
 @pytest.mark.parametrize("family", cases.FAMILIES, ids=lambda family: family.__name__)
 def test_operators_equal_the_runtime(family, runtime, dtype):
-    family(c := Cases(dtype, seed=PROFILES.index((runtime, dtype))))
+    family(c := Cases(dtype, seed=int(dtype == "uint8")))
     assert_matches(c, runtime)
 
 
@@ -108,11 +108,41 @@ def test_micro_warns_of_uint8_and_gives_the_reference_integers():
     assert_same(model(*c.samples), live.run("reference", c.build(), *c.samples)[0])
 
 
-def test_what_xnnpack_declines_warns_and_stays_within_one():
+def test_scales_that_xnnpack_leaves_to_litert():
     c = Cases("int8", seed=0)
-    a, b = c.every_value((1e-4, 3), axis=0), c.every_value((0.25, -9), axis=1)
-    c.op("ADD", [a, b], c.result((256, 256), (0.5, 0)))
-    with pytest.warns(UserWarning, match="XNNPACK declines.*by 1"):
-        model = jb.tflite.load(c.build(), "xnnpack")
-    (expected,) = live.run("xnnpack", c.build(), *c.samples)
-    assert np.abs(np.asarray(model(*c.samples), int) - expected).max() <= 1
+    tiny, usual = c.every_value((2**-12, 3), axis=0), c.every_value((0.25, -9), axis=1)
+    c.op("ADD", [tiny, usual], c.result((256, 256), (0.5, 0)))
+    c.op("QUANTIZE", [c.every_value((2**-9, -128), extra=7)], c.result((263,), (0.75, 0)))
+    assert_matches(c, "xnnpack")
+    c.op("MUL", [usual, usual], c.result((256, 1), (2**-13, 0)))
+    with pytest.warns(UserWarning, match=r"layers \[2\].*XNNPACK declines"):
+        jb.tflite.load(c.build(), "xnnpack")
+
+
+def test_weights_that_xnnpack_declines_warn():
+    c = Cases("int8", seed=0)
+    x = c.random((50, 4), (0.25, 0))
+    w = c.constant(np.arange(44, dtype=np.int8).reshape(11, 4), 2**-4, 5)
+    c.op("FULLY_CONNECTED", [x, w, -1], c.result((50, 11), (1.0, 0)), KeepNumDims=True)
+    with pytest.warns(UserWarning, match="XNNPACK declines these weights"):
+        assert_matches(c, "xnnpack")
+
+
+@pytest.mark.parametrize("runtime", ["reference", "xnnpack"])
+def test_activations_whose_bounds_lie_on_ties(runtime):
+    c = Cases("int8", seed=0)
+    x, relu6 = c.random((8, 8, 4), (0.8, -21)), {"FusedActivationFunction": 3}
+    window = {"StrideH": 1, "StrideW": 1, "FilterHeight": 2, "FilterWidth": 1}
+    for kind in ("MAX_POOL_2D", "AVERAGE_POOL_2D"):
+        c.op(kind, [x], c.like(x), **window, **relu6)
+    for kind in ("ADD", "MUL"):
+        c.op(kind, [x, x], c.like(x), **relu6)
+    assert_matches(c, runtime)
+
+
+def test_a_resize_that_reads_beyond_its_image_warns():
+    c = Cases("int8", seed=0)
+    x = c.random((1, 3, 1))
+    c.op("RESIZE_BILINEAR", [x, c.constant([1, 800])], c.like(x, (1, 1, 800, 1)))
+    with pytest.warns(UserWarning, match="from 3 to 800 pixels.*the last 32"):
+        jb.tflite.load(c.build())

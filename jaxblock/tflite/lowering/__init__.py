@@ -65,6 +65,7 @@ LOWERINGS = {
     "LEAKY_RELU": Lowering(tables.leaky_relu),
     "RESHAPE": Lowering(movement.reshape, sources=_MOVABLE),
     "SQUEEZE": Lowering(movement.squeeze, sources=_MOVABLE),
+    "EXPAND_DIMS": Lowering(movement.expand_dims, sources=_MOVABLE),
     "TRANSPOSE": Lowering(movement.transpose, sources=_MOVABLE),
     "PAD": Lowering(movement.pad, sources=_MOVABLE),
     "STRIDED_SLICE": Lowering(movement.strided_slice, sources=_MOVABLE),

@@ -10,7 +10,7 @@ from jaxblock.quantization.stages import MAX_SHIFT
 from jaxblock.tflite import kernels
 from jaxblock.tflite.graph import Operator
 from jaxblock.tflite.kernels import Kernel, bind
-from jaxblock.tflite.lowering import tables
+from jaxblock.tflite.lowering import tables, windows
 from jaxblock.tflite.lowering.activations import fused_bounds, fused_stage
 
 
@@ -37,11 +37,12 @@ def multiply(op: Operator, rounding: str) -> Kernel:
 
 
 def pool(op: Operator, rounding: str) -> Kernel:
-    op.input(rank=4)
+    window = op.option("FilterHeight"), op.option("FilterWidth")
+    windows.geometry(op, op.input(rank=4).shape, window)
     return bind(
         kernels.pool,
         average=op.kind == "AVERAGE_POOL_2D",
-        window_shape=(op.option("FilterHeight"), op.option("FilterWidth")),
+        window_shape=window,
         strides=op.strides,
         padding=op.padding,
         bounds=fused_bounds(op, rounding),

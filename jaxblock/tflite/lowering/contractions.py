@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxblock.ops import operands
 from jaxblock.tflite import kernels
 from jaxblock.tflite.graph import FileTensor, Operator, checked_shape
 from jaxblock.tflite.kernels import Kernel, bind
+from jaxblock.tflite.lowering import windows
 from jaxblock.tflite.lowering.activations import fused_stage
+from pallas_kernels.geometry import out_shape
 
 # Splitting a filter into phases pads it to a whole stride, so a stride costs memory.
 _MAX_STRIDE_PER_TAP = 8
@@ -19,7 +20,7 @@ _MAX_STRIDE_PER_TAP = 8
 def conv(op: Operator, rounding: str) -> Kernel:
     x, w = op.input(0, rank=4), op.input(1, rank=4)
     weights = w.constant("weights").transpose(1, 2, 3, 0)
-    return _convolution(op, rounding, weights, max(1, x.shape[3] // w.shape[3]), feature_axis=0)
+    return _convolution(op, rounding, weights, x.shape[3] // w.shape[3], feature_axis=0)
 
 
 def depthwise_conv(op: Operator, rounding: str) -> Kernel:
@@ -38,7 +39,7 @@ def fully_connected(op: Operator, rounding: str) -> Kernel:
     if x.shape[-1:] != (depth,) if keep else x.size % depth:
         raise ValueError(f"an input of shape {x.shape} does not fit weights of shape {w.shape}")
     rows = x.shape[:-1] if keep else (x.size // depth,)
-    kernel = bind(kernels.dense, rows=rows, **_zero_points(op, x))
+    kernel = bind(kernels.dense, shape=(*rows, w.shape[0]), **_zero_points(op, x))
     return kernel.with_arrays(weights=weights, **_ending(op, x, op.optional(2), 0, rounding))
 
 
@@ -46,10 +47,10 @@ def transpose_conv(op: Operator, rounding: str) -> Kernel:
     x, w = op.input(2, rank=4), op.input(1, rank=4)
     shape = checked_shape("its output", op.input(0).integers("output sizes", 4))
     filters, taps = w.constant("weights").transpose(1, 2, 3, 0), w.shape[1:3]
-    if (shape[0], shape[3]) != (x.shape[0], w.shape[0]):
+    if (x.shape[0], x.shape[3], w.shape[0]) != (shape[0], w.shape[3], shape[3]) or 0 in shape:
         raise ValueError(f"{x.shape} and weights {w.shape} cannot give the shape {shape}")
     # The operator is the gradient of this convolution of its output.
-    forward = operands.geometry(shape, taps, op.strides, op.padding, 1)
+    forward = windows.geometry(op, shape, taps)
     if any(axis.stride > _MAX_STRIDE_PER_TAP * axis.taps for axis in forward):
         raise ValueError(f"strides {op.strides} are too large for a filter of {taps}")
 
@@ -60,9 +61,9 @@ def transpose_conv(op: Operator, rounding: str) -> Kernel:
     )
     kernel = bind(
         kernels.convolve_transposed,
+        shape=shape,
         phases=op.strides,
         start=tuple(axis.before for axis in forward),
-        size=shape[1:3],
         taps=taps,
         padding=padding,
         **_zero_points(op, x),
@@ -94,12 +95,16 @@ def join_phases(w: np.ndarray, strides: tuple[int, int], taps: tuple[int, int]) 
 def _convolution(
     op: Operator, rounding: str, weights: np.ndarray, groups: int, feature_axis: int
 ) -> Kernel:
-    x = op.input(0)
+    x, (*taps, depth, features) = op.input(0), weights.shape
+    if not groups or depth * groups != x.shape[3] or features % groups:
+        raise ValueError(f"{x.shape[3]} channels do not fit weights of shape {op.input(1).shape}")
+    dilation = op.option("DilationHFactor", 1), op.option("DilationWFactor", 1)
     kernel = bind(
         kernels.convolve,
+        shape=(x.shape[0], *out_shape(windows.geometry(op, x.shape, taps, dilation)), features),
         strides=op.strides,
         padding=op.padding,
-        dilation=(op.option("DilationHFactor", 1), op.option("DilationWFactor", 1)),
+        dilation=dilation,
         groups=groups,
         **_zero_points(op, x),
     )

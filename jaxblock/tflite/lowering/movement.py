@@ -37,6 +37,12 @@ def squeeze(op: Operator, rounding: str) -> Kernel:
     return bind(kernels.reshape, shape=tuple(n for i, n in enumerate(sizes) if i not in dropped))
 
 
+def expand_dims(op: Operator, rounding: str) -> Kernel:
+    sizes, (axis,) = op.input().shape, op.input(1).integers("axes", 1)
+    axis = normalize_axis_index(axis, len(sizes) + 1)
+    return bind(kernels.reshape, shape=(*sizes[:axis], 1, *sizes[axis:]))
+
+
 def transpose(op: Operator, rounding: str) -> Kernel:
     rank = len(op.input().shape)
     order = normalize_axis_tuple(op.input(1).integers("axes", rank), rank)

@@ -1,6 +1,7 @@
 """Resizing. Which pixels each output reads, and with what weight, is worked out per axis."""
 
 import dataclasses
+import warnings
 
 import numpy as np
 
@@ -75,6 +76,12 @@ def _taps_fixed10(axis: _Axis) -> Taps:
     size, out = axis.spans
     step = (1024 * size + out // 2) // out
     positions = np.arange(axis.out) * step + (step // 2 - 512) * axis.half_pixel
+    if beyond := np.count_nonzero(positions >> 10 >= axis.size):
+        warnings.warn(
+            f"RESIZE_BILINEAR from {axis.size} to {axis.out} pixels will not match the runtime in "
+            f"the last {beyond}, for which the runtime reads beyond the image's edge",
+            stacklevel=1,
+        )
     first, second = axis.inside(positions >> 10), axis.inside((positions + 1023) >> 10)
     return first, second, (positions & 1023).astype(np.int32)
 
