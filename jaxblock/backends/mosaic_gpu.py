@@ -68,7 +68,12 @@ def run(problem: Problem, sizes: Sizes, config: Config, interpret: bool) -> jax.
     launch.def_vmap(
         lambda count, mapped, p: (_run_mapped(p, mapped[0], count, sizes, config, interpret), True)
     )
-    return launch(problem)
+    # Inside shard_map, a kernel's result is not marked as varying where its operands are.
+    axes = {
+        a for leaf in jax.tree.leaves(problem) for a in jax.typeof(leaf).manual_axis_type.varying
+    }
+    out = launch(problem)
+    return lax.pcast(out, tuple(axes - jax.typeof(out).manual_axis_type.varying), to="varying")
 
 
 def _run_mapped(

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxblock._pytree import register
+from jaxblock.backends.sums import sum_bytes
 from jaxblock.layout import BlockedArray, Layout, pack, reorder, reshape, unpack
 
 
@@ -74,7 +75,7 @@ def pack_weights(w: jax.Array, layout: str | None = None) -> PackedWeights:
     signed = to_int8(w)
     blocks = pack(signed, layout or source, source)
     order = "".join(blocks.layout.letters[dim] for dim in blocks.layout.order)
-    sums = jnp.sum(signed, axis=-2, keepdims=True, dtype=jnp.int32)
+    sums = sum_bytes(signed, -2)[..., None, :]
     return PackedWeights(blocks, pack(sums, order, source), w.dtype)
 
 

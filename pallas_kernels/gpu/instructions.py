@@ -92,4 +92,5 @@ def _by_register(function: Callable[..., Any], dtype: np.dtype, *operands: jax.A
             _registers=registers, _layout=layout.to_mgpu(), _is_signed=signed
         )
 
-    return inline(*operands)
+    # Without the cast, a broadcast scalar arrives in its own layout, and fails to compile.
+    return inline(*(plgpu.layout_cast(operand, layout) for operand in operands))

@@ -111,16 +111,20 @@ def best_box(pixels: tuple[int, ...], rows: int) -> tuple[int, ...]:
 
 
 def cycles(tiles: Tiles, pixels: tuple[int, ...], taps: int, channels: int, features: int) -> float:
-    """A model of the busiest multiprocessor's time, good only for ranking tiles."""
+    """A model of the busiest multiprocessor's time, good only for ranking tiles.
+
+    Its constants are fitted to `benchmarks/sweep_tiles.py` on an H100.
+    """
     rows = tiles.team * tiles.rows
     multiply = rows * tiles.n * tiles.k / 4096
     # Each instruction reads 64 rows of the image and all of the weights from shared memory.
     shared_memory = (rows // 64 * (64 + tiles.n) * tiles.k + tiles.stage_bytes) / 128
-    fetch = (rows + tiles.n) * max(min(tiles.k, channels), 64) / 52
-    steps = taps * -(-channels // tiles.k)
-    main = steps * (max(multiply, shared_memory, fetch) + 40)
-    output = rows * tiles.n / 8 + 300
-    item = main + output + 500 if tiles.together else max(main, output, (main + output) / 2 + 500)
+    # The copy engine takes nearly as long over a short row as over one of 128 bytes.
+    fetch = (rows + tiles.n) * max(min(tiles.k, channels), 100) / 62
+    issue = 140 + 75 * tiles.team
+    main = taps * -(-channels // tiles.k) * (max(multiply, 0.9 * shared_memory, fetch, issue) + 120)
+    output = rows * tiles.n / 12 + 4 * tiles.team * tiles.n + 260
+    item = main + output if tiles.together else max(main, (main + output) / 2)
 
     groups = -(-math.prod(box_counts(pixels, tiles.box)) // tiles.team)
     waves = -(-groups * -(-features // tiles.n) // tiles.blocks)

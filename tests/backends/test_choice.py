@@ -69,7 +69,11 @@ def test_auto_avoids_kernels_where_xla_may_shard():
     mesh = jax.sharding.AbstractMesh((2,), ("x",), abstract_device=device)
     with jax.sharding.use_abstract_mesh(mesh):
         (outside,) = jb.explain(jb.qconv, X, W)
-        (inside,) = jb.explain(jax.shard_map(jb.qconv, in_specs=jax.P(), out_specs=jax.P()), X, W)
+        mapped = jax.shard_map(jb.qconv, in_specs=(jax.P("x"), jax.P()), out_specs=jax.P("x"))
+        sharded = jax.ShapeDtypeStruct(
+            (4, *X.shape[1:]), X.dtype, sharding=jax.NamedSharding(mesh, jax.P("x"))
+        )
+        (inside,) = jb.explain(mapped, sharded, W)
     assert "shard_map" in outside.skipped["mosaic_gpu"]
     assert (outside.backend, inside.backend) == ("xla", "mosaic_gpu")
 

@@ -11,17 +11,32 @@ from pallas_kernels.geometry import Axis
 from tests import reference
 from tests.support import assert_same, random_integers, random_stage
 
+FORMS = {"gpu": products.on_gpu, "tpu": products.on_tpu}
 
+
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
     ("image", "kernel", "groups"),
-    [((9,), (3,), 1), ((12, 11), (9, 8), 2), ((4, 5, 6), (2, 3, 2), 3)],
+    [((9,), (3,), 1), ((21, 20), (19, 19), 2), ((4, 5, 6), (2, 3, 2), 3)],
 )
-def test_the_form_that_gpus_take_is_exact_here_too(image, kernel, groups):
+def test_the_forms_that_other_devices_take_are_exact_here_too(image, kernel, groups, form):
     rng = np.random.default_rng(0)
     x, w = random_integers(rng, (2, *image, 6)), random_integers(rng, (*kernel, 6 // groups, 12))
     geometry = tuple(Axis(size, taps, 2) for size, taps in zip(image, kernel, strict=True))
-    actual = jax.jit(products.conv_by_patches, static_argnums=(2, 3))(x, w, geometry, groups)
+    product = jax.jit(FORMS[form], static_argnums=(2, 3))
+    actual = product(*jax.device_put((x, jb.prepack(w)), jax.devices("cpu")[0]), geometry, groups)
     assert_same(actual, reference.conv(x, w, strides=2, groups=groups))
+
+
+@pytest.mark.parametrize("depth", [9, 1024, 1025, 4609])
+@pytest.mark.parametrize("autotune", [0, 4])
+def test_the_gpus_float_dot_is_exact_at_the_extremes_however_it_is_tiled(depth, autotune):
+    rng = np.random.default_rng(depth)
+    a, b = (rng.choice(np.int8([-128, -127]), shape) for shape in [(33, depth), (depth, 18)])
+    a[0], b[:, 0], b[:, 1] = -128, -128, 127
+    lowered = jax.jit(lambda a, b: products.on_gpu(a, b, (), 1)).lower(a, packed := jb.prepack(b))
+    compiled = lowered.compile({"xla_gpu_autotune_level": autotune})
+    assert_same(compiled(a, packed), reference.matmul(a, b))
 
 
 @pytest.mark.parametrize("budget", [1, 300, 1500])
@@ -75,3 +90,16 @@ def test_a_single_row_meets_int8_weights_as_two():
         "(tensor<2x64xi8>, tensor<32x64xi8>)"
         in layer.lower(np.ones(64, np.uint8), packed).as_text()
     )
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="XLA has no such library before 0.11")
+def test_transposes_around_a_convolution_leave_it_to_the_cpus_int8_library():
+    def layer(nchw, oihw):
+        x, w = nchw.transpose(0, 2, 3, 1), oihw.transpose(2, 3, 1, 0)
+        return jb.qconv(x, w, strides=2, backend="xla").transpose(0, 3, 1, 2)
+
+    operands = np.ones((2, 3, 64, 64), np.int8), np.ones((64, 3, 7, 7), np.int8)
+    program = jax.jit(layer).lower(*jax.device_put(operands, jax.devices("cpu")[0])).compile()
+    (convolution,) = (line for line in program.as_text().splitlines() if " convolution(" in line)
+    assert convolution.split("=")[1].strip().startswith("s32[2,29,29,64]{3,2,1,0}")
+    assert "wrapped_convolution" not in program.as_text()

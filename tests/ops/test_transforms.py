@@ -9,7 +9,7 @@ import pytest
 import jaxblock as jb
 from tests import reference
 from tests.support import assert_same, random_integers
-from tests.targets import BACKENDS, run
+from tests.targets import BACKENDS, HAS_GPU_KERNELS, lower_for_gpu, run
 
 RNG = np.random.default_rng(0)
 X, W = random_integers(RNG, (3, 2, 6, 5, 16)), random_integers(RNG, (3, 3, 3, 16, 16))
@@ -99,6 +99,7 @@ def test_eager_calls_with_new_values_do_not_compile_again(caplog):
 def test_x64_changes_nothing():
     with jax.enable_x64():
         assert_same(jax.jit(layer)(X[0], W[0], 5, 10), oracle(X[0], W[0], 5, 10))
+        assert ("mosaic_gpu" in lower_for_gpu(layer, X[0], W[0], 5, 10)) == HAS_GPU_KERNELS
 
 
 def test_prepack_names_what_is_wrong():

@@ -18,7 +18,7 @@ from jaxblock.quantization import OutputStage, stages
 from jaxblock.window import Window
 from pallas_kernels.geometry import Geometry, tap_count, without_padding
 
-Convolve = Callable[[jax.Array, jax.Array, Geometry, int], jax.Array]
+Product = Callable[[jax.Array, weights.PackedWeights, Geometry, int], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,18 +50,20 @@ def run(problem: Problem, sizes: Sizes, config: Config, interpret: bool) -> jax.
         return _finish(jnp.zeros(sizes.out_shape, jnp.int32), problem)
     problem = problem._replace(x=patches.pad(problem.x, sizes.geometry, problem.pad_value))
     sizes = dataclasses.replace(sizes, geometry=without_padding(sizes.geometry))
-    # Bytes per output pixel. Without a stage, the accumulators are the result.
+    # Bytes of temporaries per output pixel. Without a stage, the accumulators are the result.
     accumulators = 0 if problem.stage is None else 4 * sizes.features
-    patch = 0 if _is_depthwise(sizes) else tap_count(sizes.geometry) * sizes.channels
+    depth = 0 if _is_depthwise(sizes) else tap_count(sizes.geometry) * sizes.channels
     unfolded = sizes.geometry[0].taps * sizes.channels if len(sizes.geometry) == 3 else 0
+    partial_sums = 4 * sizes.features * math.ceil(depth / sizes.groups / products.EXACT_FLOAT_DEPTH)
 
-    def branch(convolve: Convolve, pixel_bytes: int, budget: float) -> Callable[[], jax.Array]:
+    def branch(product: Product, pixel_bytes: int, budget: float) -> Callable[[], jax.Array]:
         window = tiling(sizes.out_shape[:-1], budget / max(pixel_bytes, 1))
-        return lambda: _in_tiles(problem, sizes, window, functools.partial(_solve, convolve))
+        return lambda: _in_tiles(problem, sizes, window, functools.partial(_solve, product))
 
     return lax.platform_dependent(
-        cpu=branch(products.conv_on_cpu, accumulators + unfolded, config.cpu_budget),
-        default=branch(products.conv_by_patches, accumulators + patch, config.device_budget),
+        cpu=branch(products.on_cpu, accumulators + unfolded, config.cpu_budget),
+        tpu=branch(products.on_tpu, accumulators + depth, config.device_budget),
+        default=branch(products.on_gpu, partial_sums + 2 * depth, config.device_budget),
     )
 
 
@@ -112,20 +114,14 @@ def _in_tiles(
     return result.reshape(*covered, sizes.features)[window.region()]
 
 
-def _solve(convolve: Convolve, problem: Problem, sizes: Sizes) -> jax.Array:
+def _solve(product: Product, problem: Problem, sizes: Sizes) -> jax.Array:
     x, geometry, zero_point = problem.x, sizes.geometry, problem.w_zero_point
-    w = weights.plain(problem.w.blocks)
     if _is_depthwise(sizes):
-        w = w[..., 0, :].astype(jnp.int32)
+        w = weights.plain(problem.w.blocks)[..., 0, :].astype(jnp.int32)
         w = w if zero_point is None else w - jnp.broadcast_to(zero_point, w.shape)
         return _finish(products.depthwise(x, w, geometry), problem)
 
-    if geometry:
-        acc = convolve(x, w, geometry, sizes.groups)
-    elif problem.w.layout.tag == "io":
-        acc = products.matmul(x, w, k_axis=0)
-    else:
-        acc = products.matmul(x, weights.stored_as(problem.w, "oi"), k_axis=1)
+    acc = product(x, problem.w, geometry, sizes.groups)
     if zero_point is not None:
         sums = patches.window_sums(x, geometry, sizes.groups)
         sums = jnp.repeat(sums, sizes.features // sizes.groups, axis=-1)

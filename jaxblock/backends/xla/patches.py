@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxblock.backends.sums import sum_bytes
 from pallas_kernels.geometry import Axis, Geometry, kernel_shape, tap_count, taps
 
 # Compile time grows faster than the number of slices: 0.6 s for 49, and 43 s for 961.
@@ -61,7 +62,7 @@ def by_group(patches: jax.Array, geometry: Geometry, groups: int) -> jax.Array:
 def window_sums(padded: jax.Array, geometry: Geometry, groups: int) -> jax.Array:
     """(N, *out, groups): the int32 sum of each patch, which a weight's zero point multiplies."""
     split = padded.reshape(*padded.shape[:-1], groups, padded.shape[-1] // groups)
-    pixels = jnp.sum(split, axis=-1, dtype=jnp.int32)
+    pixels = sum_bytes(split, -1)
     if not geometry:
         return pixels
     return lax.reduce_window(

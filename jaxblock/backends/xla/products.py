@@ -1,45 +1,80 @@
-"""Sums of int8 products in int32, each in a form that XLA runs well.
+"""Sums of int8 products in int32, each in a form that XLA runs both well and rightly.
 
-Images come padded. Operands reach every dot as int8: widening one first costs 20 times on CPUs.
+Images come padded. `on_cpu`, `on_gpu` and `on_tpu` give (batch, *out, features).
 """
+
+import math
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxblock.backends import weights
+from jaxblock.backends.weights import PackedWeights
 from jaxblock.backends.xla import patches
 from pallas_kernels.geometry import Axis, Geometry, out_shape, tap_count, taps
 
 # The CPU's int8 convolution is several times slower on other channel counts.
 _CPU_CHANNEL_MULTIPLE = 4
+# This many products of at most 2**14 stay within the 2**24 integers that float32 holds.
+EXACT_FLOAT_DEPTH = 1024
 
 
-def matmul(x: jax.Array, w: jax.Array, k_axis: int) -> jax.Array:
-    """(M, K) times w, whose axis `k_axis` is K."""
-    rows, columns = x.shape[0], w.shape[1 - k_axis]
-    # A single row or column leaves the CPU's int8 library for a loop up to 30 times slower.
-    x, w = _at_least_two(x, 0), _at_least_two(w, 1 - k_axis)
-    acc = lax.dot_general(x, w, (((1,), (k_axis,)), ((), ())), preferred_element_type=jnp.int32)
+def on_cpu(x: jax.Array, w: PackedWeights, geometry: Geometry, groups: int) -> jax.Array:
+    """Operands stay int8: widening one before the product costs 20 times."""
+    if geometry:
+        return _conv_on_cpu(x, weights.plain(w.blocks), geometry, groups)
+    k_axis = 0 if w.layout.tag == "io" else 1
+    matrix = weights.stored_as(w, ("io", "oi")[k_axis])
+    rows, columns = x.shape[0], matrix.shape[1 - k_axis]
+    # A single row or column leaves the int8 library for a loop up to 30 times slower.
+    x, matrix = _at_least_two(x, 0), _at_least_two(matrix, 1 - k_axis)
+    acc = lax.dot_general(
+        x, matrix, (((1,), (k_axis,)), ((), ())), preferred_element_type=jnp.int32
+    )
     return acc[:rows, :columns]
 
 
-def conv_by_patches(x: jax.Array, w: jax.Array, geometry: Geometry, groups: int) -> jax.Array:
-    """For GPUs, where XLA cannot compile an int8 convolution with an int32 result."""
-    columns = patches.extract(x, geometry)
-    features = w.shape[-1]
-    if groups == 1:
-        acc = matmul(columns.reshape(-1, columns.shape[-1]), w.reshape(-1, features), 0)
-    else:
-        acc = jnp.einsum(
-            "...gk,kgn->...gn",
-            patches.by_group(columns, geometry, groups),
-            w.reshape(-1, groups, features // groups),
-            preferred_element_type=jnp.int32,
-        )
-    return acc.reshape(*columns.shape[:-1], features)
+def on_gpu(x: jax.Array, w: PackedWeights, geometry: Geometry, groups: int) -> jax.Array:
+    """float16 dots into float32, in runs so short that every partial sum is an exact integer.
+
+    XLA cannot compile an int8 convolution for a GPU, and its int8 dot cannot be trusted there: a
+    tile 16 deep doubles every sum (JAX 0.11.2, H100). The autotuner picks that tile for many
+    ragged shapes, and without autotuning it is the default.
+    """
+    rows, columns = _as_matrices(x.astype(jnp.float16), w, geometry, groups)
+    depth = rows.shape[-1]
+    runs = math.ceil(depth / EXACT_FLOAT_DEPTH)
+    missing = -depth % (runs * 8)  # Tensor cores want rows of whole 16 bytes.
+    rows = _grow(rows, 2, missing).reshape(len(rows), groups * runs, -1)
+    columns = _grow(columns, 1, missing).reshape(groups * runs, -1, columns.shape[-1])
+    # The barriers keep int8, and layouts that it fails to compile, out of XLA's matmul kernel.
+    columns = _row_major(columns.astype(jnp.float16), 0 if groups > 1 else 2)
+    sums = jnp.einsum(
+        "mgk,gkn->gmn", _row_major(rows, 1), columns, preferred_element_type=jnp.float32
+    )
+    sums = lax.optimization_barrier(sums).astype(jnp.int32).reshape(groups, runs, *sums.shape[1:])
+    acc = sums.sum(axis=1, dtype=jnp.int32).swapaxes(0, 1)
+    return acc.reshape(len(x), *out_shape(geometry), -1)
 
 
-def conv_on_cpu(x: jax.Array, w: jax.Array, geometry: Geometry, groups: int) -> jax.Array:
+def on_tpu(x: jax.Array, w: PackedWeights, geometry: Geometry, groups: int) -> jax.Array:
+    """Patches and an int8 dot."""
+    rows, columns = _as_matrices(x, w, geometry, groups)
+    acc = jnp.einsum("mgk,gkn->mgn", rows, columns, preferred_element_type=jnp.int32)
+    return acc.reshape(len(x), *out_shape(geometry), -1)
+
+
+def _as_matrices(
+    x: jax.Array, w: PackedWeights, geometry: Geometry, groups: int
+) -> tuple[jax.Array, jax.Array]:
+    """Patches as (pixels, groups, K), and weights as (groups, K, features / groups)."""
+    rows = patches.by_group(patches.extract(x, geometry), geometry, groups)
+    columns = weights.plain(w.blocks).reshape(rows.shape[-1], groups, -1).swapaxes(0, 1)
+    return rows.reshape(-1, *rows.shape[-2:]), columns
+
+
+def _conv_on_cpu(x: jax.Array, w: jax.Array, geometry: Geometry, groups: int) -> jax.Array:
     """XLA's own convolution, always on two spatial axes: on one or three it is 50 times slower."""
     shape = (x.shape[0], *out_shape(geometry), w.shape[-1])
     if groups == 1 and patches.suits_space_to_depth(geometry, x.shape[-1]):
@@ -54,8 +89,8 @@ def conv_on_cpu(x: jax.Array, w: jax.Array, geometry: Geometry, groups: int) -> 
     if groups == 1 and (missing := -x.shape[-1] % _CPU_CHANNEL_MULTIPLE):
         x, w = _grow(x, 3, missing), _grow(w, 2, missing)
     acc = lax.conv_general_dilated(
-        x,
-        w,
+        _row_major(x, 1),
+        _row_major(w, 0),
         [axis.stride for axis in geometry],
         "VALID",
         rhs_dilation=[axis.dilation for axis in geometry],
@@ -63,7 +98,7 @@ def conv_on_cpu(x: jax.Array, w: jax.Array, geometry: Geometry, groups: int) -> 
         feature_group_count=groups,
         preferred_element_type=jnp.int32,
     )
-    return acc.reshape(shape)
+    return _row_major(acc, 1).reshape(shape)
 
 
 def depthwise(x: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
@@ -86,6 +121,15 @@ def depthwise(x: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
         return product(patches.tap_slice(moved, geometry, [0] * len(geometry)), w[tap])
 
     return lax.fori_loop(1, tap_count(geometry), lambda i, acc: acc + term(i), term(jnp.int32(0)))
+
+
+def _row_major(x: jax.Array, kept: int) -> jax.Array:
+    """Pins the memory order of all but the first `kept` axes, which may be sharded.
+
+    XLA folds a neighbouring transpose into a product's layouts; a CPU then runs the convolution as
+    a plain loop, 60 times slower. Layout constraints would say this directly, but cannot be exported.
+    """
+    return lax.optimization_barrier(x.reshape(*x.shape[:kept], -1)).reshape(x.shape)
 
 
 def _at_least_two(x: jax.Array, axis: int) -> jax.Array:

@@ -1,0 +1,26 @@
+"""Sums of int8 values in int32, which zero points are multiplied by."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_SHORT = 16
+
+
+def sum_bytes(x: jax.Array, axis: int) -> jax.Array:
+    """`x.sum(axis)` as int32, for axis -1 or -2."""
+
+    def by_reduction(x: jax.Array) -> jax.Array:
+        return jnp.sum(x, axis, dtype=jnp.int32)
+
+    def by_dot(x: jax.Array) -> jax.Array:
+        # On CPUs a widening reduction is ten times slower than a product with two columns of ones.
+        ones = lax.optimization_barrier(jnp.ones((2, x.shape[axis]), jnp.int8))
+        if axis == -1:
+            return jnp.einsum("...k,jk->...j", x, ones, preferred_element_type=jnp.int32)[..., 0]
+        ones = jnp.broadcast_to(ones, (*x.shape[:-2], *ones.shape))
+        return jnp.matmul(ones, x, preferred_element_type=jnp.int32)[..., 0, :]
+
+    if x.shape[axis] < _SHORT:
+        return by_reduction(x)
+    return lax.platform_dependent(x, cpu=by_dot, default=by_reduction)
