@@ -5,7 +5,7 @@ import importlib
 import jax
 from absl import app
 
-NAMES = ("contractions", "reorder")
+NAMES = ("contractions", "patches", "reorder")
 
 
 def main(argv: list[str]) -> None:

@@ -8,7 +8,7 @@ from jaxblock.ops.block_window import block_window
 from jaxblock.ops.conv import qconv
 from jaxblock.ops.elementwise import qadd, qmul
 from jaxblock.ops.matmul import qmatmul
-from jaxblock.ops.patches import im2col
+from jaxblock.ops.patches import col2im, im2col, im2col_problem
 from jaxblock.ops.pooling import qavg_pool, qmax_pool
 from jaxblock.ops.prepack import prepack
 from jaxblock.ops.quantizing_reorder import quantizing_reorder
@@ -28,6 +28,7 @@ from jaxblock.quantization import (
     quantize_multiplier,
 )
 from jaxblock.window import Dimension, Window
+from pallas_kernels.patches import Im2colProblem
 
 __all__ = [
     "BlockedArray",
@@ -36,6 +37,7 @@ __all__ = [
     "FixedPoint",
     "Float64Scale",
     "FloatScale",
+    "Im2colProblem",
     "IntegerScale",
     "Layout",
     "MemoryDesc",
@@ -46,9 +48,11 @@ __all__ = [
     "arm_output_stage",
     "block_window",
     "choose_quantization",
+    "col2im",
     "dequantize",
     "explain",
     "im2col",
+    "im2col_problem",
     "output_stage",
     "pack",
     "prepack",

@@ -41,6 +41,15 @@ class Axis:
         """How many pixels this many consecutive outputs read from, padding included."""
         return (outputs - 1) * self.stride + self.reach
 
+    def crop(self, start: int, stop: int) -> tuple[int, "Axis"]:
+        """The first pixel that these outputs read, and the axis from it that has only them."""
+        first = start * self.stride - self.before
+        span = self.span(stop - start) if stop > start else 0
+        low, high = (min(max(at, 0), self.size) for at in (first, first + span))
+        before = min(max(low - first, 0), span)
+        after = span - before - (high - low)
+        return low, dataclasses.replace(self, size=high - low, before=before, after=after)
+
 
 # The spatial axes, outermost first. A matmul is the convolution that has none.
 Geometry = tuple[Axis, ...]

@@ -1,4 +1,4 @@
-"""The adapter to the Hopper kernel."""
+"""The adapter to the Hopper kernels."""
 
 import dataclasses
 import functools
@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxblock.backends import weights, xla
@@ -18,11 +19,13 @@ from jaxblock.quantization import FixedPoint, OutputStage, checks
 from pallas_kernels import borders
 from pallas_kernels.geometry import reads_padding, tap_count
 from pallas_kernels.gpu import tiles as tiling
+from pallas_kernels.patches import Im2colProblem, Patches
 
 PLATFORM = "cuda"
 
 _HOPPER = re.compile(r"\bG?H\d{2,3}\b")  # H20, H100, H200, H800, GH200.
 _LEAST_JAX = (0, 11, 2)
+_MOVABLE = ("int8", "uint8", "int16", "int32", "float16", "bfloat16", "float32")
 _H100_CORES = 132
 _INTERPRETED_CORES = 2  # Few, so that small tests loop over tiles as large problems do.
 
@@ -36,17 +39,34 @@ class Config:
 
 
 def why_not(sizes: Sizes, target: Target, interpret: bool) -> str | None:
-    if not interpret and not _HOPPER.search(target.kind):
-        return f"it needs a Hopper GPU, but the target is {target.kind}"
-    if jax.__version_info__ < _LEAST_JAX:
-        return f"it needs JAX {'.'.join(map(str, _LEAST_JAX))} or later, not {jax.__version__}"
-    if target.may_be_sharded:
-        return "XLA cannot split a kernel over devices; call the op inside jax.shard_map"
+    if reason := _why_not_here(target, interpret):
+        return reason
     if sizes.groups > 1:
         return "it has no grouped or depthwise convolution"
     if tiling.copy_rank(_kernel_sizes(sizes).geometry) > tiling.MAX_COPY_RANK:
         return "a 3-D convolution may be strided only along its last axis"
     return None
+
+
+def why_not_im2col(
+    patches: Patches, dtype: np.dtype, target: Target, interpret: bool
+) -> str | None:
+    if reason := _why_not_here(target, interpret):
+        return reason
+    if dtype.name not in _MOVABLE:
+        return f"it moves {', '.join(_MOVABLE)}, not {dtype}"
+    pixels = patches.batch * math.prod(axis.padded for axis in patches.geometry)
+    if max(pixels, patches.columns) >= 2**31:
+        return "it counts pixels and columns in 31 bits; take a window"
+    return None
+
+
+def im2col(
+    x: jax.Array, pad_value: jax.Array, patches: Patches, problem: Im2colProblem, interpret: bool
+) -> jax.Array:
+    from pallas_kernels.gpu.im2col import im2col as kernel
+
+    return _varying_like((x, pad_value), kernel(x, pad_value, patches, problem, interpret))
 
 
 def configure(sizes: Sizes, stage: OutputStage | None, target: Target, interpret: bool) -> Config:
@@ -68,12 +88,23 @@ def run(problem: Problem, sizes: Sizes, config: Config, interpret: bool) -> jax.
     launch.def_vmap(
         lambda count, mapped, p: (_run_mapped(p, mapped[0], count, sizes, config, interpret), True)
     )
-    # Inside shard_map, a kernel's result is not marked as varying where its operands are.
-    axes = {
-        a for leaf in jax.tree.leaves(problem) for a in jax.typeof(leaf).manual_axis_type.varying
-    }
-    out = launch(problem)
-    return lax.pcast(out, tuple(axes - jax.typeof(out).manual_axis_type.varying), to="varying")
+    return _varying_like(problem, launch(problem))
+
+
+def _why_not_here(target: Target, interpret: bool) -> str | None:
+    if not interpret and not _HOPPER.search(target.kind):
+        return f"it needs a Hopper GPU, but the target is {target.kind}"
+    if jax.__version_info__ < _LEAST_JAX:
+        return f"it needs JAX {'.'.join(map(str, _LEAST_JAX))} or later, not {jax.__version__}"
+    if target.may_be_sharded:
+        return "XLA cannot split a kernel over devices; call the op inside jax.shard_map"
+    return None
+
+
+def _varying_like(operands: Any, out: jax.Array) -> jax.Array:
+    """Inside shard_map, a kernel's result is not marked as varying where its operands are."""
+    done, *axes = (jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves((out, operands)))
+    return lax.pcast(out, tuple(frozenset().union(*axes) - done), to="varying")
 
 
 def _run_mapped(

@@ -102,7 +102,7 @@ def spatial_rank(shape: Sequence[int]) -> int:
 
 def group_count(groups: int, **counts: int) -> int:
     """`groups`, checked to divide each count."""
-    if (groups := _integer("groups", groups)) < 1:
+    if (groups := integer("groups", groups)) < 1:
         raise ValueError(f"groups must be at least 1, not {groups}")
     for name, count in counts.items():
         if count % groups:
@@ -113,7 +113,7 @@ def group_count(groups: int, **counts: int) -> int:
 
 
 def positive_per_axis(name: str, value: PerAxis, rank: int) -> list[int]:
-    values = [_integer(name, v) for v in (value if np.iterable(value) else [value] * rank)]
+    values = [integer(name, v) for v in (value if np.iterable(value) else [value] * rank)]
     if len(values) != rank or min(values) < 1:
         raise ValueError(
             f"{name} must be one positive integer, or one for each of the {rank} spatial axes, "
@@ -128,7 +128,7 @@ def _padding(padding: Any, axes: Sequence[Axis]) -> list[tuple[int, ...]]:
         needed = [max(0, a.span(-(-a.size // a.stride)) - a.size) for a in axes]
         return [(n // 2, n - n // 2) if padding.upper() == "SAME" else (0, 0) for n in needed]
     pairs = [
-        tuple(_integer("padding", n) for n in (edges if np.iterable(edges) else [edges] * 2))
+        tuple(integer("padding", n) for n in (edges if np.iterable(edges) else [edges] * 2))
         for edges in (padding if np.iterable(padding) else [padding] * len(axes))
     ]
     if len(pairs) != len(axes) or any(len(pair) != 2 or min(pair) < 0 for pair in pairs):
@@ -139,7 +139,7 @@ def _padding(padding: Any, axes: Sequence[Axis]) -> list[tuple[int, ...]]:
     return pairs
 
 
-def _integer(name: str, value: Any) -> int:
+def integer(name: str, value: Any) -> int:
     try:
         return operator.index(value)
     except TypeError:

@@ -20,7 +20,7 @@ from pallas_kernels.geometry import Geometry, kernel_shape, out_shape
 from pallas_kernels.gpu import epilogue as epilogues
 from pallas_kernels.gpu import memory, pipeline
 from pallas_kernels.gpu.epilogue import Epilogue, Formula
-from pallas_kernels.gpu.pipeline import divide, unravel
+from pallas_kernels.gpu.indices import divide, unravel
 from pallas_kernels.gpu.tiles import ALIGNMENT, CONSUMERS, Tiles, box_counts
 
 # Blocks that run at the same time stay within this many features, so that they meet in L2.

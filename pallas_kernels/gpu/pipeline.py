@@ -14,6 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.gpu.indices import divide, repeat
 from pallas_kernels.gpu.tiles import CONSUMERS, Tiles
 
 BLOCK_AXIS, WARPGROUP_AXIS = "block", "warpgroup"
@@ -62,7 +63,7 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, fetch: Fetch, compute:
         start_copies = fetch(block + turn * blocks)
         first_barrier = divide(turn, teams)[1] * tiles.stages
 
-        @_repeat(steps)
+        @repeat(steps)
         def _(step: jax.Array) -> None:
             slot = slot_of(turn, step)
             pl.when(turn * steps + step >= tiles.stages)(
@@ -76,7 +77,7 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, fetch: Fetch, compute:
         turn = own_turn * teams + team
 
         def each_step(multiply: Callable[[jax.Array], None]) -> None:
-            @_repeat(steps)
+            @repeat(steps)
             def _(step: jax.Array) -> None:
                 slot = slot_of(turn, step)
                 plgpu.barrier_wait(ring.full.at[team * tiles.stages + slot])
@@ -93,32 +94,13 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, fetch: Fetch, compute:
     @pl.when(warpgroup == CONSUMERS)
     def _producer() -> None:
         plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-        _repeat(turns)(produce)
+        repeat(turns)(produce)
         # Barriers must end with no phase unseen.
         used = jnp.minimum(turns * steps, tiles.stages)
-        _repeat(used)(lambda slot: plgpu.barrier_wait(ring.empty.at[slot]))
+        repeat(used)(lambda slot: plgpu.barrier_wait(ring.empty.at[slot]))
 
     @pl.when(warpgroup < CONSUMERS)
     def _consumer() -> None:
         plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-        _repeat(divide(turns - team + teams - 1, teams)[0])(consume)
+        repeat(divide(turns - team + teams - 1, teams)[0])(consume)
         plgpu.wait_smem_to_gmem(0)
-
-
-def divide(index: jax.Array, by: int) -> tuple[jax.Array, jax.Array]:
-    """`divmod` of an index that is not negative, which spares the corrections for a sign."""
-    return lax.div(index, jnp.int32(by)), lax.rem(index, jnp.int32(by))
-
-
-def unravel(index: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
-    """The row-major coordinates of an index that is not negative."""
-    coordinates = []
-    for size in reversed(shape[1:]):
-        index, coordinate = divide(index, size)
-        coordinates.append(coordinate)
-    return [index, *reversed(coordinates)]
-
-
-def _repeat(count: jax.Array | int) -> Callable[[Callable[[jax.Array], None]], None]:
-    """`pl.loop` with an int32 index, whether or not x64 is on."""
-    return pl.loop(jnp.int32(0), jnp.int32(count))

@@ -9,10 +9,30 @@ import numpy as np
 from jax import lax
 
 from jaxblock.backends.sums import sum_bytes
+from jaxblock.backends.target import Target
 from pallas_kernels.geometry import Axis, Geometry, kernel_shape, tap_count, taps
+from pallas_kernels.patches import Im2colProblem, Patches
 
 # Compile time grows faster than the number of slices: 0.6 s for 49, and 43 s for 961.
 MAX_UNROLLED_TAPS = 64
+
+
+def why_not_im2col(patches: Patches, dtype: np.dtype, target: Target, interpret: bool) -> None:
+    return None
+
+
+def im2col(
+    x: jax.Array,
+    pad_value: jax.Array | None,
+    patches: Patches,
+    problem: Im2colProblem | None = None,
+    interpret: bool = False,
+) -> jax.Array:
+    """The patch matrix, with `patches.shape`. XLA chooses its own tiles."""
+    geometry = patches.geometry
+    columns = extract(pad(x, geometry, pad_value), geometry)
+    groups = patches.channels if patches.channels_first else patches.groups
+    return by_group(columns, geometry, groups).reshape(patches.shape)
 
 
 def pad(x: jax.Array, geometry: Geometry, value: jax.Array | None) -> jax.Array:
