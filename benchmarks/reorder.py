@@ -98,15 +98,19 @@ def _beside_onednn(cases: Iterator[tuple[jb.BlockedArray, str]]) -> None:
             # Other processes only ever add time, so each side keeps its best turn.
             mine = theirs = math.inf
             for _ in range(5):
-                mine = min(mine, *timing.median_seconds({"": (ours, (b,))}, rounds=1).values())
+                mine = min(mine, _seconds(ours, b))
                 with onednn.turn():
-                    theirs = min(theirs, *timing.median_seconds({"": (peer, ())}, 1).values())
+                    theirs = min(theirs, _seconds(peer))
         ratios.setdefault(b.dtype.name, []).append(mine / theirs)
         print(f"{_label(b, target)} {mine * 1e6:.0f} | {theirs * 1e6:.0f} | {mine / theirs:.2f} |")
     print()
     for name, values in {**ratios, "all": list(itertools.chain(*ratios.values()))}.items():
         mean = statistics.geometric_mean(values)
         print(f"Time over oneDNN's, {name}: geometric mean {mean:.2f}, worst {max(values):.2f}")
+
+
+def _seconds(function: Callable[..., object], *args: object) -> float:
+    return timing.median_seconds({"call": (function, args)}, rounds=1, repeats=15)["call"]
 
 
 def _label(b: jb.BlockedArray, target: str) -> str:

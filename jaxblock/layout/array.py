@@ -197,6 +197,7 @@ jax.tree_util.register_pytree_with_keys(
     BlockedArray,
     lambda b: ([(jax.tree_util.GetAttrKey("data"), b.data)], (b.layout, b._blocked_sizes)),
     lambda static, leaves: object.__new__(BlockedArray)._fill(static, *leaves),
+    lambda b: ([b.data], (b.layout, b._blocked_sizes)),
 )
 jax.export.register_pytree_node_serialization(
     BlockedArray,

@@ -96,6 +96,8 @@ def _zero(like: jax.Array) -> jax.Array:
     """The scalar with no bit set. float8_e8m0fnu has no zero, and would make a NaN of one."""
     if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
         return jnp.zeros((), like.dtype)
+    if like.dtype.name.startswith("float6_"):  # XLA aborts on a constant of these types.
+        return lax.optimization_barrier(jnp.int32(0)).astype(like.dtype)
     return jnp.asarray(np.zeros((), like.dtype))
 
 

@@ -27,13 +27,22 @@ def transpose(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
 
 
 def on_cpu(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """Keeps reshapes out of the transposing loop, which they slow down severalfold."""
+    """Merges axes, and keeps the reshapes out of the transposing loop where they slow it down."""
     shape, merged = _merge(x.shape, axes)
-    # JAX 0.10 cannot keep a call apart from its neighbours, and suffers less from them. Nor do
-    # shardings pass through such a call.
-    apart = jax.Inline.XLA_LATE if hasattr(jax, "Inline") and jax.device_count() == 1 else True
-    moved = jax.jit(lax.transpose, static_argnums=1, inline=apart)(x.reshape(shape), merged)
+    inline = jax.Inline.XLA_LATE if _is_faster_apart(shape, merged, x.dtype.itemsize) else True
+    moved = jax.jit(lax.transpose, static_argnums=1, inline=inline)(x.reshape(shape), merged)
     return moved.reshape([x.shape[axis] for axis in axes])
+
+
+def _is_faster_apart(shape: Sequence[int], axes: Sequence[int], itemsize: int) -> bool:
+    """XLA emits one kind of CPU loop for a transpose alone, and another with reshapes fused in."""
+    # Earlier versions cannot keep a call apart, and shardings do not pass through such a call.
+    if jax.__version_info__ < (0, 11, 2) or jax.device_count() > 1:
+        return False
+    if axes[-1] == len(shape) - 1:  # In 0.12 the fused loop became several times slower for these.
+        return itemsize > 1 or jax.__version_info__ >= (0, 12)
+    interleaves_long_rows = shape[-1] > max(shape[axes[-1]], _TILE)
+    return not interleaves_long_rows
 
 
 def on_gpu(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:

@@ -86,8 +86,11 @@ def test_source_and_target():
 
 def test_every_dtype_keeps_its_bits():
     scalar_types = [t for t in vars(jnp).values() if isinstance(t, type(jnp.int8))]
-    dtypes = {np.dtype(t) for t in scalar_types if t.dtype.name not in ("int1", "uint1")}
-    dtypes = sorted({d for d in dtypes if not d.name.startswith("float6_")}, key=str)
+    # JAX has names for these, but cannot run any program on them.
+    unusable = ["int1", "uint1", "complex32", "bcomplex32", "float8_e5m3fnu"]
+    if jax.__version_info__ < (0, 11):
+        unusable += ["float6_e2m3fn", "float6_e3m2fn"]
+    dtypes = sorted({np.dtype(t) for t in scalar_types if t.dtype.name not in unusable}, key=str)
     assert len(dtypes) >= 26
     inputs = [(counting((3, 5)) % 3).astype(dtype) for dtype in dtypes]
 
