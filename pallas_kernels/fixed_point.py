@@ -14,7 +14,7 @@ from jax import lax
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
-# The high 32 bits of a 64-bit product. XLA has `lax.mulhi`; kernels use `mul_high_by_limbs`.
+# The high 32 bits of a 64-bit product. Kernels use `mul_high_by_limbs`.
 MulHigh = Callable[[jax.Array, jax.Array], jax.Array]
 
 
@@ -24,6 +24,12 @@ def mul_high_by_limbs(a: jax.Array, b: jax.Array) -> jax.Array:
     first = a_high * b_low + _shift_in_zeros(a_low * b_low, 16)
     second = a_low * b_high + (first & 0xFFFF)
     return a_high * b_high + (first >> 16) + (second >> 16)
+
+
+def mul_high_under_xla(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The same by `lax.mulhi`, which older JAX cannot compile for more than one device."""
+    compiles = jax.__version_info__ >= (0, 12, 1) or jax.device_count() == 1
+    return lax.mulhi(a, b) if compiles else mul_high_by_limbs(a, b)
 
 
 def doubling_high_mul(a: jax.Array, b: jax.Array, mul_high: MulHigh) -> jax.Array:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxblock.ops import operands
 from jaxblock.quantization import (
@@ -19,6 +18,7 @@ from jaxblock.quantization import (
     stages,
 )
 from jaxblock.quantization.checks import Array, Numbers
+from pallas_kernels.fixed_point import mul_high_under_xla
 
 # Both roundings bring the terms to a common scale that is about this many bits finer.
 _EXTRA_BITS = 20
@@ -146,13 +146,17 @@ def _add(
     terms: list[Term], align: list[OutputStage], stage: OutputStage, shift: int, subtract: bool
 ) -> jax.Array:
     a, b = (
-        stages.apply(each, x << shift, lax.mulhi)
+        stages.apply(each, x << shift, mul_high_under_xla)
         for each, x in zip(align, _centred(terms), strict=True)
     )
-    return stages.apply(stage, a - b if subtract else a + b, lax.mulhi)
+    return stages.apply(stage, a - b if subtract else a + b, mul_high_under_xla)
 
 
 @jax.jit
 def _multiply(terms: list[Term], stage: OutputStage | None) -> jax.Array:
     product = jnp.multiply(*_centred(terms))
-    return product if stage is None else stages.apply(stage._fit(product.shape), product, lax.mulhi)
+    return (
+        product
+        if stage is None
+        else stages.apply(stage._fit(product.shape), product, mul_high_under_xla)
+    )

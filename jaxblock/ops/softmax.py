@@ -10,9 +10,15 @@ from jax import lax
 
 from jaxblock.ops import operands
 from jaxblock.ops.elementwise import one_scale
+from jaxblock.ops.lookup import look_up
 from jaxblock.quantization import checks, floats, quantize_multiplier, transcendental
 from jaxblock.quantization.checks import Numbers
-from pallas_kernels.fixed_point import INT32_MAX, scale_double, shift_right_ties_away
+from pallas_kernels.fixed_point import (
+    INT32_MAX,
+    mul_high_under_xla,
+    scale_double,
+    shift_right_ties_away,
+)
 
 # The integer bits of a difference between logits, and of a sum of exponentials.
 _DIFFERENCE_BITS, _SUM_BITS = 5, 12
@@ -52,10 +58,12 @@ def _in_fixed_point(
 ) -> jax.Array:
     """Logits more than `reach` steps below the largest count for nothing."""
     steps = jnp.arange(256, dtype=jnp.int32)
-    exponents = scale_double(-steps, jnp.broadcast_to(multiplier, steps.shape), shift, lax.mulhi)
+    exponents = scale_double(
+        -steps, jnp.broadcast_to(multiplier, steps.shape), shift, mul_high_under_xla
+    )
     table = jnp.where(steps <= reach, transcendental.exp(exponents, _DIFFERENCE_BITS), 0)
     # Otherwise XLA fuses the series into the look-up, and works it out for every element.
-    exps = lax.optimization_barrier(table)[_below_largest(x, axis)]
+    exps = look_up(lax.optimization_barrier(table), _below_largest(x, axis))
 
     terms = shift_right_ties_away(exps, jnp.int32(_SUM_BITS))
     total = jnp.sum(terms, axis, dtype=jnp.int32, keepdims=True)
@@ -71,12 +79,12 @@ def _in_fixed_point(
 
 @functools.partial(jax.jit, static_argnums=2)
 def _in_float32(x: jax.Array, table: jax.Array, axis: int) -> jax.Array:
-    exps = table[_below_largest(x, axis)]
+    exps = look_up(table, _below_largest(x, axis))
     # A float sum depends on its order, which a reduction leaves open.
     terms = jnp.moveaxis(exps, axis, 0)
     total, _ = lax.scan(
         lambda total, term: (total + term, None),
-        jnp.zeros_like(terms, shape=terms.shape[1:]),
+        jnp.zeros_like(terms.sum(axis=0)),
         terms,
         unroll=16,
     )

@@ -9,15 +9,19 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pallas_kernels import fixed_point
-from pallas_kernels.fixed_point import INT32_MAX, shift_left_saturating, shift_right_ties_away
+from pallas_kernels.fixed_point import (
+    INT32_MAX,
+    mul_high_under_xla,
+    shift_left_saturating,
+    shift_right_ties_away,
+)
 
 
 def multiply(a: jax.Array, b: jax.Array | np.int32) -> jax.Array:
     """The product of a Qm and a Qn, in Q(m + n)."""
-    return fixed_point.doubling_high_mul(a, jnp.broadcast_to(b, a.shape), lax.mulhi)
+    return fixed_point.doubling_high_mul(a, jnp.broadcast_to(b, a.shape), mul_high_under_xla)
 
 
 def exp(x: jax.Array, integer_bits: int) -> jax.Array:

@@ -22,6 +22,7 @@ from jax import lax
 
 from jaxblock._pytree import register
 from jaxblock.backends.weights import PackedWeights
+from jaxblock.ops import lookup
 from jaxblock.ops.conv import qconv
 from jaxblock.ops.elementwise import qadd, qmul
 from jaxblock.ops.matmul import qmatmul
@@ -138,7 +139,7 @@ def dequantize(x: jax.Array, **arguments: Any) -> jax.Array:
 
 def look_up(x: jax.Array, *, table: jax.Array) -> jax.Array:
     """The table starts at the least value of x's dtype."""
-    return jnp.asarray(table)[x.astype(jnp.int32) - np.iinfo(x.dtype).min]
+    return lookup.look_up(table, x.astype(jnp.int32) - np.iinfo(x.dtype).min)
 
 
 def look_up_with_tail(

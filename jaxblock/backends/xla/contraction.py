@@ -16,6 +16,7 @@ from jaxblock.backends.target import Target
 from jaxblock.backends.xla import patches, products
 from jaxblock.quantization import OutputStage, stages
 from jaxblock.window import Window
+from pallas_kernels.fixed_point import mul_high_under_xla
 from pallas_kernels.geometry import Geometry, tap_count, without_padding
 
 Product = Callable[[jax.Array, weights.PackedWeights, Geometry, int], jax.Array]
@@ -132,7 +133,7 @@ def _solve(product: Product, problem: Problem, sizes: Sizes) -> jax.Array:
 def _finish(acc: jax.Array, problem: Problem) -> jax.Array:
     if problem.bias is not None:
         acc += jnp.broadcast_to(problem.bias, acc.shape)
-    return acc if problem.stage is None else stages.apply(problem.stage, acc, lax.mulhi)
+    return acc if problem.stage is None else stages.apply(problem.stage, acc, mul_high_under_xla)
 
 
 def _is_depthwise(sizes: Sizes) -> bool:
