@@ -94,7 +94,7 @@ def test_several_inputs_and_outputs_with_a_fixed_batch(command):
 )
 def test_labels_as_text(command, tmp_path, text):
     (tmp_path / "labels.txt").write_bytes(text.encode())
-    assert "(4 of 5)" in command("run m.tflite x.npy --labels labels.txt")
+    assert "(4 of 5)" in command("run m.tflite --labels labels.txt x.npy")
 
 
 def test_images(command, tmp_path):
@@ -108,8 +108,9 @@ def test_images(command, tmp_path):
     pixels = np.array([[200, 10, 30], [0, 255, 3], [64, 64, 64]])
 
     for rows in (
-        'file,class\nz.png,2\n"a, 1.PNG",0\nb.png,1',
-        "a, 1.PNG 0\nmore\\b.png;1\nz.png\t2",
+        'class,file,size\n2,z.png,1\n0,"a, 1.PNG",1\n1,b.png,24',
+        "a, 1.PNG 0\nmore\\b.png 1\nz.png 2",
+        "z.png;2\na, 1.PNG;0\n./more/b.png;1",
     ):
         (tmp_path / "labels.csv").write_text(rows)
         assert "(2 of 3)" in command("run rgb.tflite in --labels labels.csv -o y.npz")

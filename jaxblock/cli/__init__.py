@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxblock.cli.arguments import parser
+from jaxblock.cli.arguments import parse
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
-    args = parser().parse_args(argv)
+    args = parse(argv)
     # Unwinding on a polite kill removes drafts of the output, as it does on Ctrl-C.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -2,7 +2,7 @@
 
 import argparse
 import importlib.metadata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from absl import flags
@@ -12,7 +12,19 @@ from jaxblock.cli import compare, describe, run
 from jaxblock.tflite.profiles import RUNTIMES
 
 
-def parser() -> argparse.ArgumentParser:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """The flags, with the function to call on them as `command`."""
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)
+    # Older versions of argparse do not take inputs that follow a flag.
+    if rest and ("inputs" not in args or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        args.inputs = [*args.inputs, *map(Path, rest)]
+    return args
+
+
+def _parser() -> argparse.ArgumentParser:
     # Libraries' global flags are no part of this command.
     top = argparse_flags.ArgumentParser(
         prog="jaxblock",

@@ -3,8 +3,7 @@
 import collections
 import contextlib
 import csv
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -13,8 +12,7 @@ from jaxblock.cli import arrays, images
 from jaxblock.cli.job import LABEL_KEYS, Job
 
 _LINE = "one class number, or an image's file name and a class number"
-_CLASS = re.compile(r"\+?(-?\d{1,18})(\.0*)?")
-_SCIENTIFIC = re.compile(r"\d\.\d+e\+0\d", re.IGNORECASE)  # As np.savetxt writes by default.
+_HEADINGS = (*LABEL_KEYS, "class", "target")
 
 
 def read_labels(path: Path, job: Job, classes: int, cleanup: contextlib.ExitStack) -> np.ndarray:
@@ -45,24 +43,31 @@ def _from_array(path: Path, rows: arrays.Rows, classes: int) -> np.ndarray:
 
 
 def _from_text(path: Path, names: Sequence[str] | None) -> np.ndarray:
-    """Lines of `class`, or of `image, class`. Lines above the first of those are a heading."""
+    """Lines with a class and perhaps an image's name. Lines above the first are a heading."""
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     entries: list[tuple[int, str | None, int]] = []
-    for number, line in enumerate(lines, 1):
-        if not (fields := _fields(line)) or fields[0].startswith("#"):
+    column = None
+    for number, cells in _rows(lines):
+        headed = [place for place, cell in enumerate(cells) if cell.lower() in _HEADINGS]
+        if headed and not entries:
+            column = headed[0]
             continue
-        *before, last = fields
-        named = len(before) == 1 and before[0].lower().endswith(images.SUFFIXES)
-        counted = before == [str(len(entries))]  # As pandas writes by default.
-        if (label := _class(last)) is not None and (named or counted or not before):
-            entries.append((number, before[0] if named else None, label))
-        elif entries:
-            raise ValueError(f"line {number} of {path} is {line[:80]!r}, but must be {_LINE}")
+        name = next((cell for cell in cells if cell.lower().endswith(images.SUFFIXES)), None)
+        rest = [cell for cell in cells if cell and cell != name]
+        if column is not None:
+            rest = cells[column : column + 1]
+        elif len(rest) == 2 and rest[0] == str(len(entries)):  # pandas numbers its rows.
+            rest = rest[1:]
+        if len(rest) == 1 and (label := _class(rest[0])) is not None:
+            entries.append((number, name, label))
+        elif entries or column is not None:
+            line = lines[number - 1][:80]
+            raise ValueError(f"line {number} of {path} is {line!r}, but must hold {_LINE}")
     if not entries:
-        raise ValueError(f"no line of {path} is {_LINE}")
+        raise ValueError(f"no line of {path} holds {_LINE}; call their column 'label'")
     if all(name is None for _, name, _ in entries):
         return np.array([label for *_, label in entries])
     return _by_name(path, entries, names)
@@ -90,17 +95,22 @@ def _by_name(
     return np.array([found[key] for key in keys])
 
 
-def _fields(line: str) -> list[str]:
-    """The last delimiter of a line is the real one, since a class number holds none."""
-    line = line.strip(" ,;\t")
-    head = line.rstrip(' "+-.0123456789')
-    if not head.endswith((",", ";", "\t")):
-        return [field.strip('"') for field in line.rsplit(maxsplit=1) if field.strip('"')]
-    fields = next(csv.reader([line[:4096]], delimiter=head[-1], skipinitialspace=True))
-    return [field.strip() for field in fields if field.strip()]
+def _rows(lines: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+    """The number and cells of each line that is neither blank nor a comment."""
+    kept = {n: x for n, x in enumerate(lines, 1) if x.strip(' ,;\t"') and not x.startswith("#")}
+    uses = {mark: sum(mark in line for line in kept.values()) for mark in "\t;,"}
+    delimiter = max(uses, key=uses.__getitem__)
+    for number, line in kept.items():
+        if 2 * uses[delimiter] > len(kept):
+            cells = next(csv.reader([line[:4096]], delimiter=delimiter, skipinitialspace=True))
+        else:
+            cells = line.rstrip(",;").rsplit(maxsplit=1)
+        yield number, [cell.strip().strip('"') for cell in cells]
 
 
 def _class(text: str) -> int | None:
-    if _SCIENTIFIC.fullmatch(text) and float(text).is_integer():
-        return int(float(text))
-    return int(match[1]) if (match := _CLASS.fullmatch(text)) else None
+    try:
+        value = float(text)  # np.savetxt writes 3.000000000000000000e+00.
+    except ValueError:
+        return None
+    return int(value) if value.is_integer() and abs(value) < 2**31 else None

@@ -48,9 +48,9 @@ def run(args: argparse.Namespace) -> None:
     for tensor in model.outputs:
         print(f"Output: {tensor.name!r} {tensor.dtype}{list(job.shape(tensor))}")
     if classes is not None:
-        print("First classes:", *shown)
+        print("Argmax of the first samples:", *shown)
     if labels is not None:
-        print("First labels: ", *labels[: len(shown)])
+        print("Their labels:               ", *labels[: len(shown)])
         print(f"Accuracy: {correct / job.count:.2%} ({correct:,} of {job.count:,})")
     print(f"Wrote {args.output}" if args.output else "Add --output FILE.npz to keep the outputs.")
 

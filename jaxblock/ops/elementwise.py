@@ -51,7 +51,7 @@ def qadd(
         y_zero_point: One concrete value of a's dtype.
         activation: None, "relu" or "relu6".
         rounding: "double" rounds each term and then their sum (LiteRT's reference kernel, TFLite
-            Micro, CMSIS-NN). "single" rounds only the sum, with ties upward (XNNPACK).
+            Micro). "single" rounds only the sum, with ties upward (XNNPACK).
         subtract: Whether to take a - b.
     """
     checks.choice("rounding", rounding, ("double", "single"))
@@ -59,9 +59,8 @@ def qadd(
     dtype = terms[0][0].dtype
     scales = np.array([one_scale("a_scale", a_scale), one_scale("b_scale", b_scale)])
     y = one_scale("y_scale", y_scale)
-    if not 2.0**-12 <= (ratio := float(scales.max()) / float(y)) < 2.0**19 and (
-        rounding == "single" or ratio > 1
-    ):
+    ratio = float(scales.max()) / float(y)
+    if ratio >= 2.0**19 or (rounding == "single" and ratio < 2.0**-12):
         raise ValueError(
             f"the larger input scale is {ratio:.3g} times y_scale, which {rounding} rounding "
             "cannot hold in 32 bits; check the scales"

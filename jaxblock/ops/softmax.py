@@ -35,7 +35,7 @@ def qsoftmax(
         beta: The inverse of the temperature, likewise.
         axis: The axis along which results sum to 1.
         rounding: "double" works in gemmlowp's fixed point (LiteRT's reference kernel, TFLite
-            Micro, CMSIS-NN). "float32" works as LiteRT's default kernel does on x86.
+            Micro). "float32" works as LiteRT's default kernel does on x86.
     """
     checks.choice("rounding", rounding, ("double", "float32"))
     x = operands.bytes_of("x", x)

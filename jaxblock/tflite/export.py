@@ -95,6 +95,7 @@ def _parameters(layer: Layer, layout: Layout) -> dict[str, Any]:
     packed = pack(weights, layout, source)
 
     stage, bias = _per_feature(layer, (kernel.arrays["stage"], kernel.arrays["bias"]))
+    scaling: dict[str, Any]
     if isinstance(stage, FixedPoint):
         scaling = {"multiplier": stage.multiplier, "shift": stage.shift}
     else:

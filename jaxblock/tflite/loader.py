@@ -19,6 +19,8 @@ from jaxblock.tflite.lowering import LOWERINGS
 from jaxblock.tflite.model import Layer, Model, Tensor, rows_per_run
 
 _EDGE_DTYPES = (*BYTES, "float32", "int32")
+# Sizes in the file may be placeholders, but disagreeing about this many elements means damage.
+_LARGE = 2**26
 
 
 def load(source: str | os.PathLike[str] | bytes, runtime: str = "reference") -> Model:
@@ -143,6 +145,8 @@ def _result(op: Operator, kernel: Kernel, operands: Sequence[FileTensor], limit:
         arrays = [jax.ShapeDtypeStruct((1, *t.shape), t.dtype) for t in operands]
         shape = jax.eval_shape(Kernel.__call__, kernel, *arrays).shape[1:]
     y = dataclasses.replace(op.output, shape=checked_shape("its output", shape))
+    if y.size != op.output.size and max(y.size, op.output.size) > _LARGE:
+        raise ValueError(f"it gives the shape {shape}, but the file says {op.output.shape}")
     if y.size > limit or any(t.data is None for t in operands):
         return y
     value = jax.jit(Kernel.__call__)(kernel, *(t.constant("operands")[None] for t in operands))

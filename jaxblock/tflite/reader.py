@@ -118,7 +118,7 @@ class _File:
         dtype = f"variable {dtype}" if table.IsVariable() else dtype
 
         data = None
-        stored = self.buffer(_item(buffers, table.Buffer(), "buffer")) if table.Buffer() else b""
+        stored = self.buffer(_item(buffers, table.Buffer(), "buffer")) if buffers else b""
         if len(stored) and dtype in _READABLE:
             if len(stored) != (needed := math.prod(shape) * np.dtype(dtype).itemsize):
                 raise _Damaged(

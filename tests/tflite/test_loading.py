@@ -88,6 +88,8 @@ def test_truncation_anywhere():
         (0, {"shape": (1, 2**20, 2**20, 3)}, r"tensor 0.*2\*\*31 elements"),
         (0, {"shape": (1, -2, 2, 3)}, "negative"),
         (0, {"shape": (1, 2, 2, 5)}, r"operator 0 \(CONV_2D\).*5 channels"),
+        (0, {"shape": (1, 9000, 9000, 3)}, r"gives the shape \(1, 9000, 9000, 4\), but the file"),
+        (3, {"shape": (1, 9000, 9000, 4)}, r"gives the shape \(1, 2, 2, 4\), but the file"),
         (0, {"scale": np.nan}, "scale of tensor 0.*finite"),
         (0, {"scale": None}, "must have one scale"),
         (3, {"zero_point": 200}, r"zero point of tensor 3.*\[-128, 127\]"),

@@ -1,9 +1,10 @@
 """Fused activations, which are bounds on an operator's result."""
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxblock._pytree import assign
-from jaxblock.quantization import OutputStage, output_stage
+from jaxblock.quantization import OutputStage, floats, output_stage
 from jaxblock.tflite.graph import FileTensor, Operator
 
 # By the schema's codes: NONE, RELU, RELU_N1_TO_1 and RELU6.
@@ -11,9 +12,8 @@ _RANGES = {0: (-np.inf, np.inf), 1: (0, np.inf), 2: (-1, 1), 3: (0, 6)}
 
 
 def round_ties_away(x: np.ndarray) -> np.ndarray:
-    """C's `round`, for float32 on the host."""
-    wide = np.asarray(x, np.float64)
-    return np.trunc(wide + np.copysign(0.5, wide))
+    """For float32, as a float64 array to which integers add exactly."""
+    return np.asarray(floats.round_ties_away(jnp.asarray(x)), np.float64)
 
 
 def quantized_range(
