@@ -128,7 +128,7 @@ def calibrate(steps: list[Step], weights: Weights, images: np.ndarray) -> Quanti
 
 
 def quantize_weights(steps: list[Step], weights: Weights, quantization: Quantization) -> Any:
-    """For each step with weights: those as prepacked int8, an int32 bias, and an output stage."""
+    """For each step with weights: those as int8, an int32 bias, and an output stage."""
     parameters = {}
     for step in steps:
         if step.name not in weights:
@@ -145,11 +145,11 @@ def quantize_weights(steps: list[Step], weights: Weights, quantization: Quantiza
                 x_scale, w_scale, *quantization[step.name], activation=activation
             )
         parameters[step.name] = (
-            jb.prepack(jb.quantize(w, w_scale)),
+            jb.quantize(w, w_scale),
             jb.quantize(bias, x_scale * w_scale, dtype=jnp.int32),
             stage,
         )
-    return jax.device_put(parameters)
+    return jax.device_get(parameters)
 
 
 def int8_network(steps: list[Step], quantization: Quantization) -> Callable[..., Any]:
@@ -232,7 +232,8 @@ def load_model(model: str, labels: str | None) -> tuple[dict[str, np.ndarray], d
 
 
 def top_five(logits: np.ndarray, labels: dict[str, str]) -> list[str]:
-    shares = np.asarray(jax.nn.softmax(logits))
+    shares = np.exp(logits - logits.max())
+    shares /= shares.sum()
     names = {i: labels.get(str(i), f"class {i}") for i in np.argsort(-shares)[:5]}
     return [f"{shares[i]:6.1%} {name.split(',')[0]}" for i, name in names.items()]
 
@@ -255,29 +256,35 @@ def main(argv: list[str]) -> None:
     except OSError as error:
         raise app.UsageError(str(error)) from None
     steps, weights = read_network(state)
-    quantization = calibrate(steps, weights, preprocess(calibration_photos()))
-    parameters = quantize_weights(steps, weights, quantization)
+    device, cpu = jax.devices()[0], jax.devices("cpu")[0]
+    # Float results vary a little between devices; on the CPU, every device gets the same integers.
+    with jax.default_device(cpu):
+        quantization = calibrate(steps, weights, preprocess(calibration_photos()))
+        quantized = quantize_weights(steps, weights, quantization)
+        float_logits = jax.jit(lambda *args: run_float(steps, *args)["fc"])(weights, images)
+    parameters = jax.device_put(
+        {name: (jb.prepack(w), *rest) for name, (w, *rest) in quantized.items()}
+    )
     network = int8_network(steps, quantization)
 
-    features, logits = network(parameters, images)
-    float_logits = jax.jit(lambda *args: run_float(steps, *args)["fc"])(weights, images)
-    for name, *both in zip(photos, np.asarray(logits), np.asarray(float_logits), strict=True):
+    # The photographs repeat to fill a batch, so that one compiled program also serves for timing.
+    count = max(len(images), BATCH.value or (256 if device.platform == "gpu" else 8))
+    batch = jnp.asarray(np.resize(images, (count, SIDE, SIDE, 3)))
+    features, logits = (np.asarray(y)[: len(images)] for y in network(parameters, batch))
+    for name, *both in zip(photos, logits, np.asarray(float_logits), strict=True):
         print(f"\n{name}\n  {'int8':36}float32")
         for ours, theirs in zip(*(top_five(row, labels) for row in both), strict=True):
             print(f"  {ours:36}{theirs}")
 
     if EXPLAIN.value:
-        print(f"\n{jb.explain(network, parameters, images)}")
-    device = jax.devices()[0]
-    if device.platform != "cpu":
-        on_cpu = network(*jax.device_put((parameters, images), jax.devices("cpu")[0]))
+        print(f"\n{jb.explain(network, parameters, batch)}")
+    if device != cpu:
+        with jb.use_backend("xla"):
+            on_cpu = network(*jax.device_put((parameters, images), cpu))
         jax.tree.map(np.testing.assert_array_equal, on_cpu, (features, logits))
         print("\nThe CPU gives the same int8 features and the same logits.")
-    batch = BATCH.value or (256 if device.platform == "gpu" else 8)
-    rate = images_per_second(
-        network, parameters, jnp.asarray(np.resize(images, (batch, SIDE, SIDE, 3)))
-    )
-    print(f"\n{rate:,.0f} images/s in int8, at batch {batch} on {device.device_kind}")
+    rate = images_per_second(network, parameters, batch)
+    print(f"\n{rate:,.0f} images/s in int8, at batch {count} on {device.device_kind}")
 
 
 if __name__ == "__main__":

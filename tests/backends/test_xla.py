@@ -86,10 +86,8 @@ def test_cpus_get_only_the_convolution_that_is_fast_there(x, w, options, convolu
 def test_a_single_row_meets_int8_weights_as_two():
     layer = jax.jit(lambda a, b: jb.qmatmul(a, b, a_zero_point=9, b_zero_point=1, backend="xla"))
     packed = jb.prepack(np.ones((64, 32), np.uint8), backend="xla")
-    assert (
-        "(tensor<2x64xi8>, tensor<32x64xi8>)"
-        in layer.lower(np.ones(64, np.uint8), packed).as_text()
-    )
+    lowered = layer.trace(np.ones(64, np.uint8), packed).lower(lowering_platforms=("cpu",))
+    assert "(tensor<2x64xi8>, tensor<32x64xi8>)" in lowered.as_text()
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="XLA has no such library before 0.11")

@@ -127,7 +127,7 @@ def _row_major(x: jax.Array, kept: int) -> jax.Array:
     """Pins the memory order of all but the first `kept` axes, which may be sharded.
 
     XLA folds a neighbouring transpose into a product's layouts; a CPU then runs the convolution as
-    a plain loop, 60 times slower. Layout constraints would say this directly, but cannot be exported.
+    a plain loop, 60 times slower. A layout constraint would say it, but cannot be exported.
     """
     return lax.optimization_barrier(x.reshape(*x.shape[:kept], -1)).reshape(x.shape)
 
