@@ -83,6 +83,14 @@ def test_cpus_get_only_the_convolution_that_is_fast_there(x, w, options, convolu
     assert inputs == convolutions
 
 
+def test_few_features_are_filled_up_for_the_cpus_convolution():
+    rng = np.random.default_rng(0)
+    x, w = random_integers(rng, (2, 9, 9, 16)), random_integers(rng, (3, 3, 16, 16))
+    layer = jax.jit(lambda x, w: jb.qconv(x, w, backend="xla"))
+    assert "tensor<3x3x16x17xi8>" in layer.trace(x, w).lower(lowering_platforms=("cpu",)).as_text()
+    assert_same(layer(x, w), reference.conv(x, w))
+
+
 def test_a_single_row_meets_int8_weights_as_two():
     layer = jax.jit(lambda a, b: jb.qmatmul(a, b, a_zero_point=9, b_zero_point=1, backend="xla"))
     packed = jb.prepack(np.ones((64, 32), np.uint8), backend="xla")

@@ -16,6 +16,8 @@ from pallas_kernels.geometry import Axis, Geometry, out_shape, tap_count, taps
 
 # The CPU's int8 convolution is several times slower on other channel counts.
 _CPU_CHANNEL_MULTIPLE = 4
+# With fewer features and few channels, it can take ten times as long.
+_CPU_LEAST_FEATURES = 17
 # This many products of at most 2**14 stay within the 2**24 integers that float32 holds.
 EXACT_FLOAT_DEPTH = 1024
 
@@ -88,6 +90,8 @@ def _conv_on_cpu(x: jax.Array, w: jax.Array, geometry: Geometry, groups: int) ->
         geometry = geometry[1:]
     if groups == 1 and (missing := -x.shape[-1] % _CPU_CHANNEL_MULTIPLE):
         x, w = _grow(x, 3, missing), _grow(w, 2, missing)
+    if groups == 1 and w.shape[-1] < _CPU_LEAST_FEATURES:
+        w = _grow(w, 3, _CPU_LEAST_FEATURES - w.shape[-1])
     acc = lax.conv_general_dilated(
         _row_major(x, 1),
         _row_major(w, 0),
@@ -98,7 +102,7 @@ def _conv_on_cpu(x: jax.Array, w: jax.Array, geometry: Geometry, groups: int) ->
         feature_group_count=groups,
         preferred_element_type=jnp.int32,
     )
-    return _row_major(acc, 1).reshape(shape)
+    return _row_major(acc, 1)[..., : shape[-1]].reshape(shape)
 
 
 def depthwise(x: jax.Array, w: jax.Array, geometry: Geometry) -> jax.Array:
