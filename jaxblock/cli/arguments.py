@@ -11,6 +11,8 @@ from absl.flags import argparse_flags
 from jaxblock.cli import compare, describe, run
 from jaxblock.tflite.profiles import RUNTIMES
 
+_MAX_BATCH = 2**20
+
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """The flags, with the function to call on them as `command`."""
@@ -61,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command("inspect", describe.inspect)
     _model(sub)
-    sub.add_argument("--batch-size", type=_positive, help="the batch to plan backends for")
+    sub.add_argument("--batch-size", type=_batch_size, help="the batch to plan backends for")
 
     sub = command("layout", describe.layout)
     sub.add_argument("tag", help="a oneDNN format tag, such as nChw16c")
@@ -97,12 +99,14 @@ def _samples(sub: argparse.ArgumentParser) -> None:
         metavar=("BLACK", "WHITE"),
         help="the real values of pixels 0 and 255 (default: the ends of the input's dtype)",
     )
-    sub.add_argument("--batch-size", type=_positive, help="samples at a time (default: up to 256)")
+    sub.add_argument(
+        "--batch-size", type=_batch_size, help="samples at a time (default: up to 256)"
+    )
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+def _batch_size(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= _MAX_BATCH:
+        raise argparse.ArgumentTypeError(f"must be a number from 1 to {_MAX_BATCH}, not {text!r}")
     return int(text)
 
 

@@ -37,7 +37,7 @@ def load(source: str | os.PathLike[str] | bytes, runtime: str = "reference") -> 
     Warns:
         UserWarning: If a layer may not give the runtime's integers.
     """
-    from jaxblock.tflite import reader  # The schema takes a third of a second to import.
+    from jaxblock.tflite import reader  # The schema is many modules, needed only here.
 
     checks.choice("runtime", runtime, profiles.RUNTIMES)
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
