@@ -38,7 +38,7 @@ BATCH = flags.DEFINE_integer("batch", None, "Images a call when timing: 256 on a
 EXPLAIN = flags.DEFINE_bool("explain", False, "Print the backend that each layer takes.")
 
 SIDE, CROP = 224, 0.95
-MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+MEAN, STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +99,7 @@ def run_float(steps: list[Step], weights: Weights, image: Any) -> dict[str, jax.
             w, bias = weights[step.name]
             edges, axes = [(len(w) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
             x = jax.lax.conv_general_dilated(
-                x, w, (step.stride,) * 2, edges, dimension_numbers=axes
+                x, jnp.asarray(w), (step.stride,) * 2, edges, dimension_numbers=axes
             )
             x += bias[None, None, None]
         elif step.op == "add":
@@ -155,22 +155,34 @@ def quantize_weights(steps: list[Step], weights: Weights, quantization: Quantiza
 def int8_network(steps: list[Step], quantization: Quantization) -> Callable[..., Any]:
     """One jitted function of (parameters, images), to the int8 features and the logits."""
 
+    by_name = {step.name: step for step in steps}
+    # The last convolution of a block runs together with the block's sum.
+    fused = {step.inputs[0] for step in steps if step.op == "add"}
+
     def network(parameters: Any, image: jax.Array) -> tuple[jax.Array, jax.Array]:
         values = {"image": jb.quantize(image, *quantization["image"])}
-        for step in steps:
-            x = values[step.inputs[0]]
-            (x_scale, x_zero), (y_scale, y_zero) = (
-                quantization[step.inputs[0]],
-                quantization[step.name],
+
+        def conv(step: Step, residual: jb.Residual | None = None) -> jax.Array:
+            w, bias, stage = parameters[step.name]
+            return jb.qconv(
+                values[step.inputs[0]],
+                w,
+                strides=step.stride,
+                padding=w.shape[0] // 2,
+                x_zero_point=quantization[step.inputs[0]][1],
+                bias=bias,
+                output=stage,
+                residual=residual,
             )
+
+        for step in (step for step in steps if step.name not in fused):
+            source = step.inputs[0]
+            (x_scale, x_zero), (y_scale, y_zero) = quantization[source], quantization[step.name]
             if step.op == "conv":
-                w, bias, stage = parameters[step.name]
-                geometry = {"strides": step.stride, "padding": w.shape[0] // 2}
-                x = jb.qconv(x, w, x_zero_point=x_zero, bias=bias, output=stage, **geometry)
+                y = conv(step)
             elif step.op == "add":
                 other_scale, other_zero = quantization[step.inputs[1]]
-                x = jb.qadd(
-                    x,
+                shortcut = jb.Residual(
                     values[step.inputs[1]],
                     a_scale=x_scale,
                     b_scale=other_scale,
@@ -181,15 +193,17 @@ def int8_network(steps: list[Step], quantization: Quantization) -> Callable[...,
                     activation="relu",
                     rounding="single",
                 )
+                y = conv(by_name[source], shortcut)
             elif step.op == "max_pool":
-                x = jb.qmax_pool(x, 3, strides=2, padding=1)
+                y = jb.qmax_pool(values[source], 3, strides=2, padding=1)
             elif step.op == "mean":
+                x = values[source]
                 stage = jb.output_stage(x_scale, 1 / (x.shape[1] * x.shape[2]), y_scale, y_zero)
-                x = stage((x.astype(jnp.int32) - x_zero).sum((1, 2), dtype=jnp.int32))
+                y = stage((x.astype(jnp.int32) - x_zero).sum((1, 2), dtype=jnp.int32))
             else:
                 w, bias, stage = parameters[step.name]
-                x = jb.qmatmul(x, w, a_zero_point=x_zero, bias=bias, output=stage)
-            values[step.name] = x
+                y = jb.qmatmul(values[source], w, a_zero_point=x_zero, bias=bias, output=stage)
+            values[step.name] = y
         return values["features"], values["fc"]
 
     return jax.jit(network)
@@ -202,7 +216,7 @@ def preprocess(photos: list[Image.Image]) -> np.ndarray:
         upright = ImageOps.exif_transpose(photo).convert("RGB")
         square = ImageOps.fit(upright, (round(SIDE / CROP),) * 2, Image.Resampling.BICUBIC)
         squares.append(ImageOps.crop(square, (square.width - SIDE) // 2))
-    return (np.stack(squares).astype(np.float32) / 255 - MEAN) / STD
+    return (np.array(squares, np.float32) / 255 - MEAN) / STD
 
 
 def sample_photos() -> dict[str, Image.Image]:

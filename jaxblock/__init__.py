@@ -6,7 +6,7 @@ from jaxblock.backends.weights import PackedWeights
 from jaxblock.layout import BlockedArray, Layout, MemoryDesc, pack, reorder, reshape, unpack
 from jaxblock.ops.block_window import block_window
 from jaxblock.ops.conv import qconv
-from jaxblock.ops.elementwise import qadd, qmul
+from jaxblock.ops.elementwise import Residual, qadd, qmul
 from jaxblock.ops.matmul import qmatmul
 from jaxblock.ops.patches import col2im, im2col, im2col_problem
 from jaxblock.ops.pooling import qavg_pool, qmax_pool
@@ -44,6 +44,7 @@ __all__ = [
     "OutputStage",
     "PackedWeights",
     "Plan",
+    "Residual",
     "Window",
     "arm_output_stage",
     "block_window",

@@ -7,6 +7,7 @@ import jax
 
 from jaxblock.backends.weights import PackedWeights
 from jaxblock.quantization import OutputStage
+from jaxblock.quantization.addition import Addition
 from pallas_kernels.geometry import Geometry, out_shape
 
 
@@ -19,6 +20,8 @@ class Sizes:
     features: int
     groups: int = 1
     geometry: Geometry = ()
+    has_w_zero_point: bool = False
+    has_residual: bool = False
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -40,6 +43,8 @@ class Problem(NamedTuple):
         w_zero_point: int32, () or (features,).
         bias: int32, (features,).
         stage: Fitted to the output, or None for int32.
+        residual: An array like the result, and the sum to take of the two. Only a backend that
+            sets `FUSES_RESIDUAL` is given one.
     """
 
     x: jax.Array
@@ -48,6 +53,7 @@ class Problem(NamedTuple):
     w_zero_point: jax.Array | None
     bias: jax.Array | None
     stage: OutputStage | None
+    residual: tuple[jax.Array, Addition] | None = None
 
 
 def is_per_row(parameter: jax.Array) -> bool:

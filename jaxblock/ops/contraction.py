@@ -1,5 +1,6 @@
 """What `qmatmul` and `qconv` share: their zero points, bias and stage, and the way to a backend."""
 
+import dataclasses
 import math
 import warnings
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from jaxblock.backends import choice, weights
 from jaxblock.backends.problem import Problem, Sizes, is_per_row
 from jaxblock.backends.weights import PackedWeights
+from jaxblock.ops.elementwise import Residual
 from jaxblock.quantization import OutputStage, checks
 from jaxblock.quantization.checks import Array, Numbers
 from pallas_kernels.fixed_point import INT32_MAX
@@ -24,6 +26,7 @@ class Terms(NamedTuple):
     w_zero_point: Array | None
     bias: Array | None
     stage: OutputStage | None
+    residual: Residual | None = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -52,6 +55,7 @@ def terms(
     output: OutputStage | None,
     sizes: Sizes,
     shape: tuple[int, ...],
+    residual: Residual | None = None,
 ) -> Terms:
     """Checks the rest of the parameters against a result of `shape`."""
     if bias is not None:
@@ -72,7 +76,10 @@ def terms(
             RuntimeWarning,
             stacklevel=3,
         )
-    return Terms(x_zero_point, w_zero_point, bias, None if output is None else output._fit(shape))
+    checked = Terms(x_zero_point, w_zero_point, bias, output and output._fit(shape), residual)
+    if residual is not None:
+        _check_residual(residual, checked.dtype, shape)
+    return checked
 
 
 def route(
@@ -85,6 +92,7 @@ def route(
     backend: str,
     interpret: bool | None,
 ) -> choice.Route:
+    sizes = _completed(sizes, terms)
     return choice.route(
         op,
         f"{x.dtype}{list(x.shape)} x {w.dtype}{list(w.shape)} -> {terms.dtype}{list(shape)}",
@@ -100,6 +108,7 @@ def solve(
     x: jax.Array, w: jax.Array | PackedWeights, terms: Terms, sizes: Sizes, route: choice.Route
 ) -> jax.Array:
     """The result with `sizes.out_shape`, of which x and per-row parameters may be any reshape."""
+    sizes = _completed(sizes, terms)
     w = w if isinstance(w, PackedWeights) else weights.pack_weights(w)
     image = (axis.size for axis in sizes.geometry)
     x = weights.to_int8(x).reshape(sizes.batch, *image, sizes.channels)
@@ -117,7 +126,37 @@ def solve(
         bias = jnp.broadcast_to(bias, (sizes.features,))
 
     problem: Any = Problem(x, w, *terms[:2], bias, stage)  # type: ignore[arg-type]
-    return choice.follow(route, lambda module, *how: module.run(problem, sizes, *how))
+    if terms.residual is None:
+        return choice.follow(route, lambda module, *how: module.run(problem, sizes, *how))
+    b, add = terms.residual.b.reshape(sizes.out_shape), terms.residual._addition
+
+    def run(module: Any, *how: Any) -> jax.Array:
+        if getattr(module, "FUSES_RESIDUAL", False):
+            return module.run(problem._replace(residual=(b, add)), sizes, *how)
+        return add(module.run(problem, sizes, *how), b)
+
+    return choice.follow(route, run)
+
+
+def _completed(sizes: Sizes, terms: Terms) -> Sizes:
+    return dataclasses.replace(
+        sizes,
+        has_w_zero_point=terms.w_zero_point is not None,
+        has_residual=terms.residual is not None,
+    )
+
+
+def _check_residual(residual: Residual, dtype: np.dtype, shape: tuple[int, ...]) -> None:
+    if not isinstance(residual, Residual):
+        raise TypeError(
+            f"residual must be a jb.Residual or None, not {type(residual).__name__}; the sum needs "
+            "its scales, as in jb.Residual(b, a_scale=..., b_scale=..., y_scale=...)"
+        )
+    if (residual.b.dtype, residual.b.shape) != (dtype, shape):
+        raise ValueError(
+            f"the residual is {residual.b.dtype}{list(residual.b.shape)}, but the output stage gives "
+            f"{dtype}{list(shape)}; they must be alike, or else add them with jb.qadd"
+        )
 
 
 def _largest_magnitude(zero_point: Array | None) -> int:

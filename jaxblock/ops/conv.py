@@ -11,6 +11,7 @@ from jaxblock.backends.problem import Sizes
 from jaxblock.backends.weights import PackedWeights
 from jaxblock.layout import BlockedArray
 from jaxblock.ops import contraction, operands
+from jaxblock.ops.elementwise import Residual
 from jaxblock.quantization import OutputStage
 from jaxblock.quantization.checks import Numbers
 
@@ -27,6 +28,7 @@ def qconv(
     w_zero_point: Numbers = 0,
     bias: Numbers | None = None,
     output: OutputStage | None = None,
+    residual: Residual | None = None,
     backend: str = "auto",
     interpret: bool | None = None,
 ) -> jax.Array:
@@ -45,6 +47,7 @@ def qconv(
         w_zero_point: One value of w's dtype, or one per output channel.
         bias: int32, one value or one per output channel.
         output: An output stage. None gives the int32 sums.
+        residual: An array to add to what `output` gives, in the same pass where a backend can.
         backend: "auto", or a backend that must run the call or raise the reason.
         interpret: Whether to interpret a kernel on the CPU. None leaves it to `use_backend`.
     """
@@ -79,6 +82,7 @@ def qconv(
         output,
         sizes,
         shape,
+        residual,
     )
     route = contraction.route("qconv", image, w, terms, sizes, shape, backend, interpret)
     return _qconv(image, w, terms, sizes, route, shape)

@@ -95,5 +95,5 @@ def _qmatmul(
     b = jnp.broadcast_to(b, (*batch, *matrix))
     terms = jax.tree.map(lambda p: p.reshape(count, sizes.batch, 1) if is_per_row(p) else p, terms)
     axes = jax.tree.map(lambda p: 0 if is_per_row(p) else None, terms)
-    each = jax.vmap(lambda *args: contraction.solve(*args, sizes, route), (0, 0, axes))
+    each = jax.vmap(lambda a, b, terms: contraction.solve(a, b, terms, sizes, route), (0, 0, axes))
     return each(a.reshape(count, *a.shape[-2:]), b.reshape(count, *matrix), terms).reshape(shape)

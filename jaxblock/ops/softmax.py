@@ -9,7 +9,6 @@ import numpy as np
 from jax import lax
 
 from jaxblock.ops import operands
-from jaxblock.ops.elementwise import one_scale
 from jaxblock.ops.lookup import look_up
 from jaxblock.quantization import checks, floats, quantize_multiplier, transcendental
 from jaxblock.quantization.checks import Numbers
@@ -40,7 +39,7 @@ def qsoftmax(
     checks.choice("rounding", rounding, ("double", "float32"))
     x = operands.bytes_of("x", x)
     axis = np.lib.array_utils.normalize_axis_index(axis, x.ndim)
-    step, sharpness = one_scale("scale", scale), one_scale("beta", beta)
+    step, sharpness = checks.one_scale("scale", scale), checks.one_scale("beta", beta)
     if rounding == "float32":
         with np.errstate(over="ignore"):
             exponents = -np.minimum(step * sharpness, 128) * np.arange(256, dtype=np.float32)

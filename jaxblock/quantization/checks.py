@@ -47,7 +47,7 @@ def integers(
 
 def zero_point(name: str, value: Numbers, dtype: DTypeLike) -> Array:
     """`value` as int32, with every element inside `dtype`."""
-    limits = np.iinfo(np.dtype(dtype))
+    limits = jnp.iinfo(dtype)
     hint = (
         f", which is outside {limits.dtype}. A zero point is a value of its tensor's dtype; "
         "the input offsets of gemmlowp and Arm are zero points negated"
@@ -110,3 +110,20 @@ def concrete(function: str, *values: Any) -> None:
             f"{function} needs concrete values, because it works in float64 on the host. Call it "
             "outside jit and pass its result in, or use FloatScale, which takes traced scales"
         )
+
+
+def one_scale(name: str, value: Numbers) -> np.float32:
+    """A scale from which multipliers or a table can be worked out on the host."""
+    if is_traced(value):
+        raise TypeError(f"{name} must be concrete; close over it, or make it a static argument")
+    return np.float32(_one(name, scales(name, value)))
+
+
+def one_zero_point(name: str, value: Numbers, dtype: DTypeLike) -> Array:
+    return _one(name, zero_point(name, value, dtype))
+
+
+def _one(name: str, value: Array) -> Array:
+    if value.size != 1:
+        raise ValueError(f"{name} must be one value, but has shape {value.shape}")
+    return value.reshape(())

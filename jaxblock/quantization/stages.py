@@ -78,8 +78,8 @@ class _ToIntegers(OutputStage):
             max=None if high is None else checks.integers("max", high),
             dtype=checks.dtype_among("dtype", dtype, checks.INTEGER_DTYPES),
         )
-        concrete = isinstance(self.min, np.ndarray) and isinstance(self.max, np.ndarray)
-        if concrete and np.any(np.greater(self.min, self.max)):
+        bounds = [bound for bound in (self.min, self.max) if isinstance(bound, np.ndarray)]
+        if len(bounds) == 2 and np.any(bounds[0] > bounds[1]):
             raise ValueError(f"min must not exceed max, but min is {low} and max is {high}")
 
     def _set_zero_point(self, offset: Numbers) -> None:

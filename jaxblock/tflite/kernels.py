@@ -20,11 +20,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxblock._pytree import register
+from jaxblock._pytree import assign, register
 from jaxblock.backends.weights import PackedWeights
 from jaxblock.ops import lookup
 from jaxblock.ops.conv import qconv
-from jaxblock.ops.elementwise import qadd, qmul
+from jaxblock.ops.elementwise import Residual, qadd, qmul
 from jaxblock.ops.matmul import qmatmul
 from jaxblock.ops.pooling import qavg_pool, qmax_pool
 from jaxblock.ops.softmax import qsoftmax
@@ -62,6 +62,16 @@ def bind(function: Callable[..., jax.Array], **settings: Any) -> Kernel:
 
 def convolve(x: jax.Array, *, shape: Ints, **arguments: Any) -> jax.Array:
     return _convolved(x, **arguments).reshape(len(x), *shape)
+
+
+def convolve_and_add(x: jax.Array, b: jax.Array, *, add: Any, **arguments: Any) -> jax.Array:
+    """`add` holds the settings of the kernel of that name."""
+    settings = dict(add)
+    (low, high), limits = settings.pop("bounds"), np.iinfo(b.dtype)
+    residual = Residual(lax.collapse(b, 0, 2), **settings)
+    if (low, high) != (limits.min, limits.max):
+        assign(residual._addition, min=np.int32(low), max=np.int32(high))
+    return convolve(x, residual=residual, **arguments)
 
 
 def convolve_transposed(

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxblock._pytree import register
 from jaxblock.quantization import dequantize, quantize
+from jaxblock.tflite.fusion import fuse_adds
 from jaxblock.tflite.kernels import Kernel
 
 
@@ -170,7 +171,7 @@ def _evaluate(
     for tensor, x in zip(given, inputs, strict=True):
         x = jnp.pad(x, [(0, filler)] + [(0, 0)] * (x.ndim - 1)) if filler else x
         values[tensor.index] = x.reshape(runs, *tensor.shape)
-    for layer in layers:
+    for layer in fuse_adds(layers, given, wanted):
         y = layer._kernel(*(values[tensor.index] for tensor in layer.inputs))
         # XLA would otherwise recompute a layer inside each tap of the next, and merge the float
         # factors of neighbouring layers.

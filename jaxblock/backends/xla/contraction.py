@@ -89,7 +89,7 @@ def _in_tiles(
         return solve(problem, sizes)
     steps = [dimension.step for dimension in window.dimensions]
     covered = [count * step for count, step in zip(window.grid, steps, strict=True)]
-    strides = np.int32([1, *(axis.stride for axis in sizes.geometry)])
+    strides = np.array([1, *(axis.stride for axis in sizes.geometry)], np.int32)
 
     def pixels_read(outputs: Sequence[int]) -> list[int]:
         return [outputs[0], *(a.span(n) for a, n in zip(sizes.geometry, outputs[1:], strict=True))]
@@ -111,7 +111,7 @@ def _in_tiles(
         part = jax.tree.map(lambda p: cut(p, start, steps) if is_per_row(p) else p, stage)
         return solve(problem._replace(x=cut(x, start * strides, tile), stage=part), tile_sizes)
 
-    result = lax.map(one_tile, np.int32(list(window)))
+    result = lax.map(one_tile, np.array(list(window), np.int32))
     return result.reshape(*covered, sizes.features)[window.region()]
 
 
