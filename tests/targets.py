@@ -1,38 +1,57 @@
 """Runs an op on a backend in the most real way that this machine allows."""
 
+import os
+
 import jax
 import numpy as np
 import pytest
 
 import jaxblock as jb
+from tests import tpu_compiler
 
 ON_HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+ON_TPU = jax.default_backend() == "tpu"
 HAS_GPU_KERNELS = jax.__version_info__ >= (0, 11, 2)
+ALL_TPU_CASES = ON_TPU or bool(os.environ.get("JAXBLOCK_ALL_TPU_CASES"))
+KERNEL_CALLS = {"mosaic_gpu": "mosaic_gpu", "mosaic_tpu": "tpu_custom_call"}
 
 needs_gpu_kernels = pytest.mark.skipif(not HAS_GPU_KERNELS, reason="the kernels need JAX 0.11.2")
 needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
 
-BACKENDS = ["xla", pytest.param("mosaic_gpu", marks=needs_gpu_kernels)]
+MARKS = {"xla": (), "mosaic_gpu": needs_gpu_kernels, "mosaic_tpu": ()}
+BACKENDS = [pytest.param(name, marks=marks) for name, marks in MARKS.items()]
+
+
+def sample(cases, count):
+    """That many cases, evenly spaced."""
+    return [cases[i] for i in np.unique(np.linspace(0, len(cases) - 1, count).astype(int))]
+
+
+def for_tpu(cases, count):
+    """The cases that the TPU kernels get: by default a sample, which keeps the suite short."""
+    return cases if ALL_TPU_CASES else sample(cases, count)
 
 
 def on_backends(cases, *, interpreted, kernel_takes=lambda case: True, ids=str):
-    """Parametrizes `backend` and `case`. The slow interpreter gets an even sample of the cases."""
+    """Parametrizes `backend` and `case`. The slow interpreters get an even sample of the cases."""
     cases = list(cases)
     for_kernel = [case for case in cases if kernel_takes(case)]
-    if not ON_HOPPER:
-        sample = np.unique(np.linspace(0, len(for_kernel) - 1, interpreted).astype(int))
-        for_kernel = [for_kernel[i] for i in sample]
-    pairs = [pytest.param("xla", case, id=f"xla-{ids(case)}") for case in cases]
-    pairs += [
-        pytest.param("mosaic_gpu", case, id=f"mosaic_gpu-{ids(case)}", marks=needs_gpu_kernels)
-        for case in for_kernel
+    chosen = {
+        "xla": cases,
+        "mosaic_gpu": for_kernel if ON_HOPPER else sample(for_kernel, interpreted),
+        "mosaic_tpu": for_tpu(for_kernel, (interpreted + 1) // 2),
+    }
+    pairs = [
+        pytest.param(backend, case, id=f"{backend}-{ids(case)}", marks=MARKS[backend])
+        for backend, each in chosen.items()
+        for case in each
     ]
     return pytest.mark.parametrize(("backend", "case"), pairs)
 
 
 def pretend(device_kind, platform="gpu"):
     """A context in which JAX traces for a device that is not here."""
-    device = jax.sharding.AbstractDevice(device_kind, 132, platform)
+    device = jax.sharding.AbstractDevice(device_kind, 132 if platform == "gpu" else 1, platform)
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
 
 
@@ -41,19 +60,30 @@ def lower_for_gpu(function, *args, device_kind="NVIDIA H100 80GB HBM3"):
         return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
+def lower_for_tpu(function, *args, device_kind="TPU v5 lite"):
+    with pretend(device_kind, "tpu"):
+        return jax.jit(function).trace(*args).lower(lowering_platforms=("tpu",)).as_text()
+
+
 def run(backend, function, *args):
     """`jit(function)(*args)` with every op on `backend`, proving that a kernel is in the program.
 
-    Without a Hopper GPU the kernel is lowered for one, and then interpreted: each of the two
-    accepts code that the other refuses.
+    Without its device a kernel is lowered for one, or compiled if the TPU compiler is here, and
+    then interpreted: each of the two accepts code that the other refuses.
     """
     with jb.use_backend(backend):
         if backend == "xla":
             return jax.jit(function)(*args)
-        if ON_HOPPER:
+        if ON_HOPPER if backend == "mosaic_gpu" else ON_TPU:
             lowered = jax.jit(function).lower(*args)
-            assert "mosaic_gpu" in lowered.as_text()
+            assert KERNEL_CALLS[backend] in lowered.as_text()
             return lowered.compile()(*args)
-        assert "mosaic_gpu" in lower_for_gpu(function, *args)
+        if backend == "mosaic_gpu":
+            programs = [lower_for_gpu(function, *args)]
+        elif tpu_compiler.AVAILABLE:
+            programs = [tpu_compiler.compile_for(chip, function, *args) for chip in ("v5e", "v6e")]
+        else:
+            programs = [lower_for_tpu(function, *args)]
+        assert all(KERNEL_CALLS[backend] in program for program in programs)
     with jb.use_backend(backend, interpret=True):
         return jax.block_until_ready(jax.jit(function)(*args))

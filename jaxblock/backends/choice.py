@@ -11,11 +11,11 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxblock.backends import mosaic_gpu, target, xla
+from jaxblock.backends import mosaic_gpu, mosaic_tpu, target, xla
 from jaxblock.quantization import checks
 
 # Fastest first. The last runs everything.
-BACKENDS: dict[str, Any] = {"mosaic_gpu": mosaic_gpu, "xla": xla}
+BACKENDS: dict[str, Any] = {"mosaic_gpu": mosaic_gpu, "mosaic_tpu": mosaic_tpu, "xla": xla}
 
 # User contexts are part of jit's cache key, so changing one traces a function anew.
 _setting = jax.make_user_context(default_value=("auto", False))
@@ -91,7 +91,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
     def call(*arrays: jax.Array) -> None:
         given = dict(zip(traced, arrays, strict=True))
-        args, kwargs = tree.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(tree, (given.get(i, x) for i, x in enumerate(leaves)))
         function(*args, **kwargs)
 
     plans: list[Plan] = []

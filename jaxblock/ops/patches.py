@@ -149,8 +149,8 @@ def _im2col(
     @differentiable.defjvp
     def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
         # Transposed, this is col2im, wide sums included.
-        wide = (tangent.astype(_summed(dtype)) for tangent in tangents)
-        return differentiable(*primals), xla.im2col(*wide, patches).astype(dtype)
+        image, pad_value = (tangent.astype(_summed(dtype)) for tangent in tangents)
+        return differentiable(*primals), xla.im2col(image, pad_value, patches).astype(dtype)
 
     # Casting the image costs a fraction of casting its patches, and is the same on all backends.
     extract = differentiable if jnp.issubdtype(dtype, jnp.inexact) else run
@@ -177,8 +177,9 @@ def _patches(
     groups: int,
     channels_first: bool,
 ) -> Patches:
-    operands.spatial_rank(shape)
-    geometry = operands.geometry(shape, kernel_shape, strides, padding, dilation)
+    rank = operands.spatial_rank(shape)
+    kernel = operands.positive_per_axis("the filter's shape", kernel_shape, rank)
+    geometry = operands.geometry(shape, kernel, strides, padding, dilation)
     groups = operands.group_count(groups, channels=shape[-1])
     return Patches(shape[0], shape[-1], geometry, groups, bool(channels_first))
 

@@ -23,7 +23,9 @@ def test_explain_lists_each_call_and_the_reasons():
     assert str(plans) == (
         "qconv int8[1, 6, 6, 16] x int8[3, 3, 16, 16] -> int8[1, 4, 4, 16]: mosaic_gpu\n"
         "qconv int8[1, 4, 4, 16] x int8[3, 3, 1, 16] -> int32[1, 2, 2, 16]: xla\n"
-        "    not mosaic_gpu: it has no grouped or depthwise convolution"
+        "    not mosaic_gpu: it has no grouped or depthwise convolution\n"
+        "    not mosaic_tpu: it needs a TPU v5e, v5p, v6e or 7x, but the target is "
+        "NVIDIA H100 80GB HBM3"
     )
 
 
@@ -113,12 +115,14 @@ def test_use_backend_reaches_into_a_function_that_was_jitted_before():
     assert ["int8_conv" in program for program in programs] == [True, False, True]
 
 
-@needs_gpu_kernels
 def test_auto_interprets_only_when_asked_and_announces_xla():
     assert not jb.explain(jb.qconv, X, W)[0].interpret
     with jb.use_backend("auto", interpret=True):
         (plan,) = jb.explain(jb.qconv, X, W)
-        assert (plan.backend, plan.interpret) == ("mosaic_gpu", True)
+        assert (plan.backend, plan.interpret) == (
+            "mosaic_gpu" if HAS_GPU_KERNELS else "mosaic_tpu",
+            True,
+        )
         assert not jb.explain(jb.qconv, X, W, interpret=False)[0].interpret
         with pytest.warns(UserWarning, match="no kernel can be interpreted"):
             jb.qconv(X, DEPTHWISE, groups=16)

@@ -41,8 +41,8 @@ def test_drawn_geometry_dtypes_zero_points_and_stages(backend, case):
     least = np.maximum((kernel - 1) * dilation + 1 - padding.sum(1), 1)
     image = least + rng.integers(0, [40, 14, 5][rank - 1], rank)
     groups, channels, features = rng.choice([1, 1, 2, 3]), *rng.choice([1, 3, 16, 21, 40], 2)
-    if backend == "mosaic_gpu":  # What it declines is tested with the choice of backends.
-        groups, strides[: 2 * (rank == 3)] = 1, 1
+    if backend != "xla":  # What kernels decline is tested with the choice of backends.
+        groups, strides[: 2 * (rank == 3 and backend == "mosaic_gpu")] = 1, 1
     check(
         backend,
         rng,

@@ -1,0 +1,59 @@
+"""What the adapters to the Pallas kernels share."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxblock.backends.problem import Problem, Sizes, is_per_row
+from jaxblock.backends.xla import patches
+
+MAY_BE_SHARDED = (
+    "the operands may be on several devices, and XLA cannot split a kernel; call the op inside "
+    "jax.shard_map"
+)
+
+
+def varying_like(operands: Any, x: jax.Array) -> jax.Array:
+    """Inside shard_map, marks x as varying wherever an operand does. A kernel call does not."""
+    done, *axes = (jax.typeof(a).manual_axis_type.varying for a in jax.tree.leaves((x, operands)))
+    return lax.pcast(x, tuple(frozenset().union(*axes) - done), to="varying")
+
+
+def as_one_batch(
+    problem: Problem, mapped: Any, count: int, sizes: Sizes, run: Callable[[Problem, Sizes], Any]
+) -> jax.Array | None:
+    """Runs `count` problems as one with a longer batch, or gives None if more than x differs.
+
+    `mapped` says which of the problem's leaves have a leading axis of `count`.
+    """
+    only_x = not any(jax.tree.leaves(mapped._replace(x=False)))
+    if not only_x or any(map(is_per_row, jax.tree.leaves(problem.stage))):
+        return None
+    merged = dataclasses.replace(sizes, batch=count * sizes.batch)
+    x = problem.x.reshape(merged.batch, *problem.x.shape[2:])
+    return run(problem._replace(x=x), merged).reshape(count, *sizes.out_shape)
+
+
+def one_by_one(run: Callable[..., jax.Array], mapped: Any, *arguments: Any) -> jax.Array:
+    """`vmap(run)` as a loop. `mapped` has a bool for each leaf of `arguments`."""
+    leaves, tree = jax.tree.flatten(arguments)
+    flags = jax.tree.leaves(mapped)
+
+    def one(parts: list[Any]) -> jax.Array:
+        pairs = zip(leaves, parts, strict=True)
+        return run(*jax.tree.unflatten(tree, (a if part is None else part for a, part in pairs)))
+
+    return lax.map(one, [leaf if flag else None for leaf, flag in zip(leaves, flags, strict=True)])
+
+
+def kernel_sizes(sizes: Sizes) -> Sizes:
+    """The problem as a kernel gets it: a network's stem goes through `space_to_depth`."""
+    if not patches.suits_space_to_depth(sizes.geometry, sizes.channels):
+        return sizes
+    channels = sizes.channels * math.prod(axis.stride for axis in sizes.geometry)
+    geometry = patches.folded_geometry(sizes.geometry)
+    return dataclasses.replace(sizes, channels=channels, geometry=geometry)

@@ -1,0 +1,1 @@
+"""Mosaic TPU kernels. `tiles` is plain Python; the other modules import Pallas."""
