@@ -31,6 +31,7 @@ class Config:
 
     cpu_budget: float = 2**24
     device_budget: float = 2**30
+    may_be_sharded: bool = False
 
 
 def why_not(sizes: Sizes, target: Target, interpret: bool) -> None:
@@ -39,7 +40,7 @@ def why_not(sizes: Sizes, target: Target, interpret: bool) -> None:
 
 def configure(sizes: Sizes, stage: OutputStage | None, target: Target, interpret: bool) -> Config:
     # A loop over a sharded batch would gather it.
-    return Config(math.inf, math.inf) if target.may_be_sharded else Config()
+    return Config(math.inf, math.inf, True) if target.may_be_sharded else Config()
 
 
 def weight_layout(rank: int) -> str:
@@ -61,8 +62,10 @@ def run(problem: Problem, sizes: Sizes, config: Config, interpret: bool) -> jax.
         window = tiling(sizes.out_shape[:-1], budget / max(pixel_bytes, 1))
         return lambda: _in_tiles(problem, sizes, window, functools.partial(_solve, product))
 
+    # XLA gathers the batch of a grouped convolution, but not that of patches and a dot.
+    on_cpu = products.on_tpu if config.may_be_sharded and sizes.groups > 1 else products.on_cpu
     return lax.platform_dependent(
-        cpu=branch(products.on_cpu, accumulators + unfolded, config.cpu_budget),
+        cpu=branch(on_cpu, accumulators + unfolded, config.cpu_budget),
         tpu=branch(products.on_tpu, accumulators + depth, config.device_budget),
         default=branch(products.on_gpu, partial_sums + 2 * depth, config.device_budget),
     )
