@@ -1,10 +1,13 @@
 """The device that a call is being traced for."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
 import jax
 from jax.extend.backend import get_default_device
+
+_known = jax.make_user_context(default_value=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,27 +21,27 @@ class Target:
 
 def current(*operands: Any) -> Target:
     """An abstract mesh's device comes first, so that cross-lowering sees its real target."""
+    if _known.value is not None:
+        return _known.value
     mesh = jax.sharding.get_abstract_mesh()
-    leaves = jax.tree.leaves(operands)
+    split = any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)
     if (abstract := mesh.abstract_device) is not None:
-        split = any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)
         return Target(abstract.device_kind, abstract.num_cores, split)
 
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
-    placed = (
-        set()
-        if traced
-        else {
-            device
-            for leaf in leaves
-            if isinstance(leaf, jax.Array) and leaf.committed
-            for device in leaf.sharding.device_set
-        }
-    )
+    arrays = [leaf for leaf in jax.tree.leaves(operands) if isinstance(leaf, jax.Array)]
+    traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
+    placed = set() if traced else {d for x in arrays if x.committed for d in x.sharding.device_set}
     device = next(iter(placed), None) or get_default_device()
-    if mesh.axis_names:
-        split = not mesh.are_all_axes_manual and mesh.size > 1
-    else:
-        # A jit's shardings cannot be seen while it is traced.
-        split = len(jax.devices(device.platform)) > 1 if traced else len(placed) > 1
+    if not mesh.axis_names and len(jax.devices(device.platform)) > 1:
+        # A jit's shardings cannot be seen while it is traced, and it takes in ops on constants too.
+        split = traced or len(placed) > 1 or _is_tracing()
     return Target(device.device_kind, getattr(device, "core_count", None), split)
+
+
+def known_from(*arguments: Any) -> contextlib.AbstractContextManager[Any]:
+    """Around a call of a jitted function: its ops, which see tracers, go by these arguments."""
+    return _known(current(arguments)) if jax.device_count() > 1 else contextlib.nullcontext()
+
+
+def _is_tracing() -> bool:
+    return isinstance(jax.device_put(0), jax.core.Tracer)

@@ -10,7 +10,7 @@ from jaxblock.backends.choice import Route
 from jaxblock.backends.problem import Sizes
 from jaxblock.backends.weights import PackedWeights
 from jaxblock.layout import BlockedArray
-from jaxblock.ops import contraction, operands
+from jaxblock.ops import contraction, operands, sharding
 from jaxblock.ops.elementwise import Residual
 from jaxblock.quantization import OutputStage
 from jaxblock.quantization.checks import Numbers
@@ -89,6 +89,7 @@ def qconv(
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@sharding.result_split(sharding.as_conv, operands=3)
 def _qconv(
     x: jax.Array,
     w: jax.Array | PackedWeights,

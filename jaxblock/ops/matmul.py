@@ -11,7 +11,7 @@ from jaxblock.backends.choice import Route
 from jaxblock.backends.problem import Sizes, is_per_row
 from jaxblock.backends.weights import PackedWeights
 from jaxblock.layout import BlockedArray, unpack
-from jaxblock.ops import contraction, operands
+from jaxblock.ops import contraction, operands, sharding
 from jaxblock.quantization import OutputStage
 from jaxblock.quantization.checks import Numbers
 
@@ -72,6 +72,7 @@ def qmatmul(
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@sharding.result_split(sharding.as_matmul, operands=3)
 def _qmatmul(
     a: jax.Array,
     b: jax.Array | PackedWeights,

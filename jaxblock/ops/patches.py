@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxblock.backends import choice, xla
 from jaxblock.layout import BlockedArray, unpack
-from jaxblock.ops import operands
+from jaxblock.ops import operands, sharding
 from jaxblock.quantization import checks
 from jaxblock.window import Window
 from pallas_kernels.geometry import tap_count
@@ -130,6 +130,7 @@ def im2col_problem(
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@sharding.result_split(sharding.by_batch, operands=2)
 def _im2col(
     x: jax.Array, fill: jax.Array, patches: Patches, dtype: np.dtype, route: choice.Route
 ) -> jax.Array:
@@ -158,6 +159,7 @@ def _im2col(
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
+@sharding.result_split(sharding.by_batch, operands=1)
 def _col2im(columns: jax.Array, patches: Patches, dtype: np.dtype) -> jax.Array:
     shape = (patches.batch, *(axis.size for axis in patches.geometry), patches.channels)
     if not columns.size or 0 in shape:

@@ -14,6 +14,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxblock._pytree import register
+from jaxblock.backends import target
+from jaxblock.ops import sharding
 from jaxblock.quantization import dequantize, quantize
 from jaxblock.tflite.fusion import fuse_adds
 from jaxblock.tflite.kernels import Kernel
@@ -153,10 +155,12 @@ def evaluate(
     """The values of any of the model's tensors."""
     arrays = tuple(x if isinstance(x, jax.Array) else np.asarray(x) for x in inputs)
     runs = count_runs(model, arrays)
-    return _evaluate(model.layers, model._constants, arrays, model.inputs, wanted, runs)
+    with target.known_from(model, arrays):
+        return _evaluate(model.layers, model._constants, arrays, model.inputs, wanted, runs)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@sharding.result_split(lambda layers, constants, inputs: sharding.by_batch(*inputs), operands=3)
 def _evaluate(
     layers: Sequence[Layer],
     constants: Sequence[tuple[Tensor, Any]],
