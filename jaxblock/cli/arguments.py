@@ -100,7 +100,7 @@ def _samples(sub: argparse.ArgumentParser) -> None:
         help="the real values of pixels 0 and 255 (default: the ends of the input's dtype)",
     )
     sub.add_argument(
-        "--batch-size", type=_batch_size, help="samples at a time (default: up to 256)"
+        "--batch-size", type=_batch_size, help="samples at a time (default: up to 256 a device)"
     )
 
 

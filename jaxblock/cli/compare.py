@@ -43,13 +43,15 @@ def compare(args: argparse.Namespace) -> int:
 
 def _each_batch(job: Job, other: Model | dict[int, Rows]) -> Iterator[Comparison]:
     tensors = [layer.output for layer in job.model.layers]
+    trace = job.evaluator(job.model, tensors)
+    source = job.evaluator(other, tensors) if isinstance(other, Model) else other
     for batch in job.batches():
         inputs = batch.inputs()
-        ours = batch.trimmed(tensors, job.model.trace(*inputs))
-        if isinstance(other, Model):
-            theirs = dict(enumerate(batch.trimmed(tensors, other.trace(*inputs))))
+        ours = batch.trimmed(tensors, trace(inputs))
+        if callable(source):
+            theirs = dict(enumerate(batch.trimmed(tensors, source(inputs))))
         else:
-            theirs = {index: batch.part(tensors[index], rows) for index, rows in other.items()}
+            theirs = {index: batch.part(tensors[index], rows) for index, rows in source.items()}
         yield comparison.compare_traces(job.model, ours, theirs)
 
 

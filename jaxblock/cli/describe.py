@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxblock import tflite
+from jaxblock.backends import target
 from jaxblock.backends.choice import explain
 from jaxblock.cli.job import DIGITS_MODEL
 from jaxblock.layout import Layout
@@ -22,8 +23,9 @@ def inspect(args: argparse.Namespace) -> None:
     reasons: dict[str, list[int]] = {}
     for index, layer in enumerate(model.layers):
         operands = [jax.ShapeDtypeStruct((runs, *x.shape), x.dtype) for x in layer.inputs]
-        # Only layers with weights have a choice of backend.
-        plan = next(iter(explain(layer._kernel, *operands)), None)
+        with target.known_from(model):  # `run` gives each device a program of its own.
+            plans = explain(layer._kernel, *operands)
+        plan = next(iter(plans), None)  # Only layers with weights have a choice of backend.
         for backend, why in plan.skipped.items() if plan else ():
             reasons.setdefault(f"not {backend}: {why}", []).append(index)
         y, weights = layer.output, layer._kernel.arrays.get("weights")

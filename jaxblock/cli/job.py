@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from jaxblock.cli import arrays, images
 from jaxblock.cli.arrays import Rows
 from jaxblock.cli.progress import progress
 from jaxblock.tflite import Model, Tensor
-from jaxblock.tflite.model import count_runs, rows_per_run
+from jaxblock.tflite.model import count_runs, evaluate, rows_per_run
 
 DIGITS_MODEL = Path(__file__).parent / "digits" / "model.tflite"
 DIGITS = DIGITS_MODEL.with_name("held_out.npz")
@@ -25,7 +26,9 @@ LABEL_KEYS = ("labels", "label", "y")
 
 _INPUT_KEYS = ("input", "inputs", "x", "images")
 _MOST_SAMPLES = 256
-_MOST_BYTES = 2**27  # Of all layers' outputs for a batch, which a trace holds at once.
+_MOST_BYTES = 2**27  # Of all layers' outputs on one device, which a trace holds at once.
+
+Evaluator = Callable[[Sequence[np.ndarray]], Sequence[jax.Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Job:
     inputs: Sequence[Rows]
     names: Sequence[str] | None
     batch_size: int
+    devices: Sequence[jax.Device]
 
     @property
     def count(self) -> int:
@@ -55,6 +59,16 @@ class Job:
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         return (self.rows(tensor, self.count), *tensor.shape[1:])
+
+    def evaluator(self, model: Model, wanted: Sequence[Tensor]) -> Evaluator:
+        """A function from a batch's inputs to these tensors, which gives each device its share."""
+        run: Callable = functools.partial(evaluate, wanted=tuple(wanted))
+        if len(self.devices) > 1:
+            # Unlike a sharded jit, shard_map lets each device run kernels.
+            mesh, rows = jax.sharding.Mesh(self.devices, "rows"), jax.P("rows")
+            run = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=(jax.P(), rows), out_specs=rows))
+            model = jax.device_put(model, jax.NamedSharding(mesh, jax.P()))
+        return functools.partial(run, model)
 
     def batches(self) -> Iterator[Batch]:
         starts = range(0, self.count, self.batch_size)
@@ -120,7 +134,8 @@ def open_job(args: argparse.Namespace, cleanup: contextlib.ExitStack) -> Job:
         inputs.append(_fitted(rows, tensor, source, args.quantize))
     if not (runs := count_runs(model, inputs)):
         raise ValueError(f"{sources[0]} holds no samples")
-    return Job(path, model, sources, inputs, names, _batch_size(model, runs, args.batch_size))
+    devices, share = _shares(model, runs, args.batch_size)
+    return Job(path, model, sources, inputs, names, share * len(devices), devices)
 
 
 def _key(path: Path, tensor: Tensor, place: int, shared: bool) -> str:
@@ -148,12 +163,18 @@ def _fitted(rows: Rows, tensor: Tensor, source: Path, quantize: bool) -> Rows:
     return Rows(rows.shape, tensor.dtype, lambda start, stop: convert(rows.read(start, stop)))
 
 
-def _batch_size(model: Model, runs: int, wanted: int | None) -> int:
-    """A whole number of runs of the file's graph. By default, batches are nearly equal."""
+def _shares(model: Model, runs: int, wanted: int | None) -> tuple[Sequence[jax.Device], int]:
+    """The devices to use, and each one's share of a batch: whole runs of the file's graph.
+
+    By default, batches are nearly equal.
+    """
     unit = rows_per_run(model.inputs[0])
+    at_once = min(max(1, wanted // unit), runs) if wanted else runs
+    devices = jax.local_devices()[:at_once]
+    each = math.ceil(runs / len(devices))
     if wanted:
-        return min(max(1, wanted // unit), runs) * unit
+        return devices, min(max(1, wanted // unit // len(devices)), each) * unit
     tensors = (*model.inputs, *(layer.output for layer in model.layers))
     run_bytes = sum(math.prod(t.shape) * t.dtype.itemsize for t in tensors)
     most = max(1, min(_MOST_SAMPLES // unit, _MOST_BYTES // run_bytes))
-    return math.ceil(runs / math.ceil(runs / most)) * unit
+    return devices, math.ceil(each / math.ceil(each / most)) * unit

@@ -11,7 +11,6 @@ from jaxblock.cli import arrays, outputs
 from jaxblock.cli.job import LABEL_KEYS, Job, open_job
 from jaxblock.cli.labels import read_labels
 from jaxblock.tflite import Tensor
-from jaxblock.tflite.model import evaluate
 
 _SHOWN = 10
 
@@ -32,10 +31,12 @@ def run(args: argparse.Namespace) -> None:
             specs = {key: (job.shape(tensor), tensor.dtype) for key, tensor in written.items()}
             append = cleanup.enter_context(outputs.writing(args.output, specs, job.names))
 
-        print(f"{job}, with the integers of {model.runtime!r}", flush=True)
+        spread = f", on {len(job.devices)} devices" if len(job.devices) > 1 else ""
+        print(f"{job}, with the integers of {model.runtime!r}{spread}", flush=True)
         wanted, correct = (model.outputs[0], *written.values()), 0
+        evaluate = job.evaluator(model, wanted)
         for batch in job.batches():
-            first, *rest = batch.trimmed(wanted, evaluate(model, batch.inputs(), wanted))
+            first, *rest = batch.trimmed(wanted, evaluate(batch.inputs()))
             if args.output:
                 append(rest)
             if classes is not None:
