@@ -12,7 +12,7 @@ from tests import tpu_compiler
 ON_HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 ON_TPU = jax.default_backend() == "tpu"
 HAS_GPU_KERNELS = jax.__version_info__ >= (0, 11, 2)
-ALL_TPU_CASES = ON_TPU or bool(os.environ.get("JAXBLOCK_ALL_TPU_CASES"))
+ALL_CASES = ON_TPU or bool(os.environ.get("JAXBLOCK_ALL_CASES"))
 KERNEL_CALLS = {"mosaic_gpu": "mosaic_gpu", "mosaic_tpu": "tpu_custom_call"}
 
 needs_gpu_kernels = pytest.mark.skipif(not HAS_GPU_KERNELS, reason="the kernels need JAX 0.11.2")
@@ -27,9 +27,9 @@ def sample(cases, count):
     return [cases[i] for i in np.unique(np.linspace(0, len(cases) - 1, count).astype(int))]
 
 
-def for_tpu(cases, count):
-    """The cases that the TPU kernels get: by default a sample, which keeps the suite short."""
-    return cases if ALL_TPU_CASES else sample(cases, count)
+def sampled(cases, count):
+    """A sample, which keeps the suite short, unless all cases are asked for."""
+    return cases if ALL_CASES else sample(cases, count)
 
 
 def on_backends(cases, *, interpreted, kernel_takes=lambda case: True, ids=str):
@@ -39,7 +39,7 @@ def on_backends(cases, *, interpreted, kernel_takes=lambda case: True, ids=str):
     chosen = {
         "xla": cases,
         "mosaic_gpu": for_kernel if ON_HOPPER else sample(for_kernel, interpreted),
-        "mosaic_tpu": for_tpu(for_kernel, (interpreted + 1) // 2),
+        "mosaic_tpu": sampled(for_kernel, (interpreted + 1) // 2),
     }
     pairs = [
         pytest.param(backend, case, id=f"{backend}-{ids(case)}", marks=MARKS[backend])

@@ -11,7 +11,7 @@ from pallas_kernels.geometry import Axis
 from pallas_kernels.tpu import tiles as tiling
 from tests import reference
 from tests.support import assert_same, random_integers, random_stage, stage_and_oracle
-from tests.targets import ON_TPU, for_tpu, lower_for_tpu, pretend, run
+from tests.targets import ON_TPU, lower_for_tpu, pretend, run, sampled
 
 X, W = (random_integers(np.random.default_rng(0), s) for s in [(1, 6, 6, 16), (3, 3, 16, 16)])
 
@@ -54,7 +54,7 @@ CUT_UP = [
 ]
 
 
-@pytest.mark.parametrize(("x_shape", "w_shape", "options", "box"), for_tpu(CUT_UP, 1), ids=str)
+@pytest.mark.parametrize(("x_shape", "w_shape", "options", "box"), sampled(CUT_UP, 1), ids=str)
 def test_products_race_nowhere_and_stay_in_bounds(
     x_shape, w_shape, options, box, run_checked, monkeypatch
 ):
@@ -72,7 +72,7 @@ def test_products_race_nowhere_and_stay_in_bounds(
     assert_same(run_checked(functools.partial(op, output=stage, **options), x, w), finish(acc))
 
 
-@pytest.mark.parametrize("dtype", for_tpu(["int8", "float32"], 1))
+@pytest.mark.parametrize("dtype", sampled(["int8", "float32"], 1))
 def test_im2col_races_nowhere_and_stays_in_bounds(dtype, run_checked):
     x = random_integers(np.random.default_rng(1), (1, 3, 71, 24)).astype(dtype)
     problem = dataclasses.replace(jb.im2col_problem(x, (2, 3)), block_shape=(32, 128))
@@ -81,7 +81,7 @@ def test_im2col_races_nowhere_and_stays_in_bounds(dtype, run_checked):
     assert_same(actual, reference.patches(x, (2, 3), **options).reshape(1, 2, 36, 144))
 
 
-@pytest.mark.parametrize("dtype", for_tpu(["float16", "bfloat16"], 1))
+@pytest.mark.parametrize("dtype", sampled(["float16", "bfloat16"], 1))
 def test_narrow_float_results(dtype):
     stage, oracle = stage_and_oracle("Dequantize", 0.01, dtype=dtype)
     layer = functools.partial(jb.qconv, output=stage)
