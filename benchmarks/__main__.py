@@ -5,7 +5,7 @@ import importlib
 import jax
 from absl import app
 
-NAMES = ("contractions", "patches", "reorder")
+NAMES = ("contractions", "networks", "patches", "reorder")
 
 
 def main(argv: list[str]) -> None:

@@ -1,74 +1,99 @@
 """python -m benchmarks.sweep_tiles OUT.jsonl: times the Hopper kernel's tiles, to fit their model.
 
-It prints how far `choose_tiles` is from the best on each layer. Processes compile side by side and
+It prints how far `forms.choose` is from the best on each layer. Processes compile side by side and
 take turns on the card.
 """
 
+import collections
 import dataclasses
 import functools
 import json
 import multiprocessing
 import os
 import sys
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import jax
 
 import jaxblock as jb
-from benchmarks import contractions, timing
+from benchmarks import layers, timing
 from benchmarks.layers import Layer
-from pallas_kernels.gpu import tiles as tiling
+from pallas_kernels.gpu import forms
 
+# Each with whether it adds a residual.
 LAYERS = [
-    *contractions.matmuls(on_gpu=True),
-    *contractions.convolutions(on_gpu=True),
-    Layer(802816, 64, 256),
-    Layer(802816, 256, 64),
-    Layer(12544, 2048, 512),
-    Layer(802816, 144, 32),
-    Layer(1024, 1024, 1024),
-    Layer(16, 8192, 8192),
-    Layer(32, 256, 256, 14, 3),
+    *((layer, False) for layer in layers.resnet50(256)),
+    *((Layer(256, n, 4 * n, side), True) for n, side in ((64, 56), (256, 14), (512, 7))),
+    (Layer(256, 3, 32, 224, 3, 2), False),
+    (Layer(256, 16, 96, 112), False),
+    (Layer(256, 24, 144, 56), False),
+    (Layer(256, 144, 24, 56), True),
+    (Layer(256, 96, 576, 14), False),
+    (Layer(4096, 4096, 4096), False),
+    (Layer(16, 8192, 8192), False),
+    (Layer(32, 256, 256, 14, 3), False),
+    (Layer(1, 64, 64, 56, 3), False),
+    (Layer(1, 512, 512, 7, 3), False),
 ]
-CONTENDERS = 12  # For each layer, this many of the model's favourites.
+CONTENDERS = 14
 
 _card: Any = None
 
 
-def contenders(layer: Layer) -> Iterator[tiling.Tiles]:
-    """The model's best tiles first."""
+def apply(layer: Layer, x: Any, w: Any, bias: Any, stage: Any, b: Any) -> jax.Array:
+    if b is None:
+        return layer.apply(x, w, bias, stage)
+    # b counts for nothing at this scale, so the result can be checked as any other.
+    residual = jb.Residual(b, a_scale=1, b_scale=1e-3, y_scale=1, rounding="single")
+    return layer.apply(x, w, bias, stage, residual=residual)
+
+
+def contenders(layer: Layer, adds: bool) -> tuple[Any, list[forms.Choice]]:
+    """The arguments of `forms.choose`, and the model's best choices with few alike."""
     shapes = [jax.ShapeDtypeStruct(shape, "int8") for shape in (layer.x_shape, layer.w_shape)]
-    with mock.patch.object(tiling, "choose_tiles", wraps=tiling.choose_tiles) as choose:
-        jb.explain(layer.apply, *shapes, None, jb.FixedPoint(1, 2))
-    yield from tiling.ranked(*choose.call_args.args)[:CONTENDERS]
+    arguments = (*shapes, None, jb.FixedPoint(1, 2))
+    b = jax.ShapeDtypeStruct(layer.y_shape, "int8") if adds else None
+    with mock.patch.object(forms, "choose", wraps=forms.choose) as choose:
+        jb.explain(apply, layer, *arguments, b)
+    seen: collections.Counter[Any] = collections.Counter()
+    found = []
+    for choice in forms.ranked(*choose.call_args.args):
+        form, tiles = choice
+        crew, shape = (tiles.consumers, tiles.team, tiles.resident), (form, tiles.rows, tiles.n)
+        if seen[crew] < 3 and seen[shape] < 4 and not seen[crew, shape]:
+            seen.update([crew, shape, (crew, shape)])
+            found.append(choice)
+    return choose.call_args.args, found[:CONTENDERS]
 
 
 @functools.lru_cache(1)
-def _arguments(layer: Layer) -> Any:
-    x, w, *terms = layer.draw()
+def _arguments(layer: Layer, adds: bool) -> Any:
     with _card:
-        return jax.block_until_ready((x, w, jb.prepack(w), *terms))
+        x, w, *terms = layer.draw()
+        b = layers.random_bytes(layer.y_shape) if adds else None
+        return jax.block_until_ready((x, w, jb.prepack(w), *terms, b))
 
 
-def _measure(job: tuple[Layer, tiling.Tiles]) -> float:
-    layer, tiles = job
-    x, w, packed, bias, stage = _arguments(layer)
-    with mock.patch.object(tiling, "choose_tiles", return_value=tiles):
-        # With constants for parameters, the kernel is all that runs.
+def _measure(job: tuple[Layer, bool, Any, forms.Choice]) -> list[float]:
+    """The seconds of each kernel."""
+    layer, adds, _, choice = job
+    x, w, packed, bias, stage, b = _arguments(layer, adds)
+    with mock.patch.object(forms, "choose", return_value=choice):
+        # With constants for parameters, nothing runs to prepare them.
         constants = jax.device_get((packed.sums, bias, stage))
 
-        def function(x: jax.Array, blocks: jb.BlockedArray) -> jax.Array:
-            return layer.apply(x, jb.PackedWeights(blocks, constants[0], w.dtype), *constants[1:])
+        def function(x: jax.Array, blocks: jb.BlockedArray, b: Any) -> jax.Array:
+            weights = jb.PackedWeights(blocks, constants[0], w.dtype)
+            return apply(layer, x, weights, constants[1], constants[2], b)
 
-        compiled = jax.jit(function).lower(x, packed.blocks).compile()
+        compiled = jax.jit(function).lower(x, packed.blocks, b).compile()
     with _card:
-        y = jax.block_until_ready(compiled(x, packed.blocks))
-        seconds = timing.median_seconds({"": (compiled, (x, packed.blocks))}, rounds=1)[""]
+        y = jax.block_until_ready(compiled(x, packed.blocks, b))
+        kernels = timing.kernel_seconds(compiled, (x, packed.blocks, b), 5)
         last = jax.device_get((y[-layer.checked :], x[-layer.checked :]))
-    layer.check(*last, w, bias, stage)
-    return seconds
+    layer.check(last[0], last[1], w, bias, stage)
+    return [seconds for _, seconds in kernels]
 
 
 def _start(card: Any) -> None:
@@ -79,16 +104,20 @@ def _start(card: Any) -> None:
 def main(path: str) -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ["OMP_NUM_THREADS"] = "1"
-    jobs = [(layer, tiles) for layer in LAYERS for tiles in contenders(layer)]
+    jobs = []
+    for layer, adds in LAYERS:
+        arguments, choices = contenders(layer, adds)
+        jobs += [(layer, adds, arguments, choice) for choice in choices]
     context = multiprocessing.get_context("spawn")
-    times: dict[Layer, list[float]] = {}
+    times: dict[str, list[float]] = {}
     with context.Pool(None, _start, (context.Lock(),)) as pool, open(path, "w") as out:
-        for (layer, tiles), seconds in zip(jobs, pool.imap(_measure, jobs, 4), strict=True):
-            row = [dataclasses.asdict(layer), dataclasses.asdict(tiles), seconds]
-            print(json.dumps(row), file=out, flush=True)
-            times.setdefault(layer, []).append(seconds * 1e6)
-    for layer, found in times.items():
-        print(f"{layer!s:36} chosen {found[0]:7.1f} µs, best {min(found):7.1f} µs")
+        results = zip(jobs, pool.imap(_measure, jobs, CONTENDERS // 2), strict=True)
+        for (layer, adds, (gemm, *_), choice), seconds in results:
+            row = [dataclasses.asdict(part) for part in (gemm, *choice)]
+            print(json.dumps([*row, seconds]), file=out, flush=True)
+            times.setdefault(f"{layer}{' + residual' * adds}", []).append(sum(seconds) * 1e6)
+    for name, found in times.items():
+        print(f"{name:48} chosen {found[0]:7.1f} µs, best {min(found):7.1f} µs")
 
 
 if __name__ == "__main__":

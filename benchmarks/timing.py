@@ -24,21 +24,34 @@ def median_seconds(
 ) -> dict[str, float]:
     """The median time of each call. The calls take turns, so drift favours none of them."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    measure = _kernel_seconds if jax.default_backend() == "gpu" else _wall_seconds
+    measure = _device_seconds if jax.default_backend() == "gpu" else _wall_seconds
     for _ in range(rounds):
         for name, (function, args) in calls.items():
             samples[name] += measure(function, args, repeats)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def _kernel_seconds(
+def kernel_seconds(
     function: Callable[..., Any], args: tuple[Any, ...], repeats: int
-) -> list[float]:
-    """The summed time of all GPU kernels of each run, from CUPTI: no launch overhead."""
+) -> list[tuple[str, float]]:
+    """The name and the median time of each GPU kernel that a call launches."""
+    runs = _profile(function, args, repeats)
+    medians = (statistics.median(ms for _, ms in each) / 1e3 for each in zip(*runs, strict=True))
+    return [(name, median) for (name, _), median in zip(runs[0], medians, strict=True)]
+
+
+def _profile(function: Callable[..., Any], args: tuple[Any, ...], repeats: int) -> Any:
+    """Each run's kernels as (name, milliseconds), from CUPTI: no launch overhead."""
     from jax.experimental.mosaic.gpu import profiler
 
-    _, milliseconds = profiler.Cupti(finalize=False).measure(function, iterations=repeats)(*args)
-    return [ms / 1e3 for ms in milliseconds]
+    cupti = profiler.Cupti(finalize=False)
+    return cupti.measure(function, aggregate=False, iterations=repeats)(*args)[1]
+
+
+def _device_seconds(
+    function: Callable[..., Any], args: tuple[Any, ...], repeats: int
+) -> list[float]:
+    return [sum(ms for _, ms in run) / 1e3 for run in _profile(function, args, repeats)]
 
 
 def _wall_seconds(function: Callable[..., Any], args: tuple[Any, ...], repeats: int) -> list[float]:

@@ -152,15 +152,22 @@ def quantize_weights(steps: list[Step], weights: Weights, quantization: Quantiza
     return jax.device_get(parameters)
 
 
+@jax.jit
+def prepacked(parameters: Any) -> Any:
+    """The parameters on the device, with the weights as its backend likes them."""
+    return {name: (jb.prepack(w), *rest) for name, (w, *rest) in parameters.items()}
+
+
 def int8_network(steps: list[Step], quantization: Quantization) -> Callable[..., Any]:
-    """One jitted function of (parameters, images), to the int8 features and the logits."""
+    """One jitted function of (parameters, float or int8 images), to the int8 features and the logits."""
 
     by_name = {step.name: step for step in steps}
     # The last convolution of a block runs together with the block's sum.
     fused = {step.inputs[0] for step in steps if step.op == "add"}
 
     def network(parameters: Any, image: jax.Array) -> tuple[jax.Array, jax.Array]:
-        values = {"image": jb.quantize(image, *quantization["image"])}
+        is_float = image.dtype != jnp.int8
+        values = {"image": jb.quantize(image, *quantization["image"]) if is_float else image}
 
         def conv(step: Step, residual: jb.Residual | None = None) -> jax.Array:
             w, bias, stage = parameters[step.name]
@@ -276,9 +283,7 @@ def main(argv: list[str]) -> None:
         quantization = calibrate(steps, weights, preprocess(calibration_photos()))
         quantized = quantize_weights(steps, weights, quantization)
         float_logits = jax.jit(lambda *args: run_float(steps, *args)["fc"])(weights, images)
-    parameters = jax.device_put(
-        {name: (jb.prepack(w), *rest) for name, (w, *rest) in quantized.items()}
-    )
+    parameters = prepacked(quantized)
     network = int8_network(steps, quantization)
 
     # The photographs repeat to fill a batch, so that one compiled program also serves for timing.

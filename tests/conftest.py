@@ -3,6 +3,9 @@ import os
 # Test processes share one GPU, so none may claim most of its memory up front.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+# Each interpreted warpgroup that waits at a barrier holds one of XLA's threads.
+os.environ.setdefault("PJRT_NPROC", "8")
+
 import hypothesis
 import jax
 

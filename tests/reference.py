@@ -41,6 +41,23 @@ def fixed_point(x, multiplier, shift, offset=0, *, rounding="double", **ending):
     return finish((high + ((1 << right) >> 1)) >> right, offset, **ending)
 
 
+def add(a, b, a_scale, b_scale, y_scale, rounding="double", sign=1):
+    """`a + sign * b` in steps of y_scale, for values less their zero points and float32 scales."""
+
+    def scaled(x, scale):
+        fraction, exponent = np.frexp(scale)
+        return wide(fixed_point(x, round(fraction * 2**31), -exponent, dtype=np.int32))
+
+    a, b = wide(a), wide(b)
+    if rounding == "single":  # The larger multiplier has 21 bits.
+        shift = 21 - int(np.frexp(max(a_scale, b_scale) / y_scale)[1])
+        first, second = (round(float(s / y_scale) * 2**shift) for s in (a_scale, b_scale))
+        return (a * first + sign * b * second + 2 ** (shift - 1)) >> shift
+    common = 2 * float(max(a_scale, b_scale))
+    first, second = (scaled(x << 20, float(s) / common) for x, s in ((a, a_scale), (b, b_scale)))
+    return scaled(first + sign * second, common / 2**20 / float(y_scale))
+
+
 def integer_scale(x, multiplier, shift, offset=0, *, rounding="floor", **ending):
     product, shift = wrap(wrap(wide(x) + wide(offset)) * wide(multiplier)), wide(shift)
     return finish(

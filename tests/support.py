@@ -56,3 +56,24 @@ def random_stage(rng, kind, shape, depth):
     if kind == "left_shift":
         return stage_and_oracle("FixedPoint", multiplier >> (shift + 2), -2, offset, **ending)
     return stage_and_oracle("FixedPoint", multiplier, shift, offset, rounding=kind, **ending)
+
+
+def random_residual(rng, a, rounding):
+    """A residual for a layer whose result is a, and their sum by the oracle."""
+    b, scales = (
+        random_integers(rng, a.shape, a.dtype),
+        np.float32(rng.uniform(0.5, 1, 3) * [1, 1, 2]),
+    )
+    a_zero, b_zero, y_zero = (np.iinfo(a.dtype).min + rng.integers(100, 156, 3)).tolist()
+    relu = rng.random() < 0.5
+    residual = jb.Residual(
+        b,
+        **dict(zip(("a_scale", "b_scale", "y_scale"), scales, strict=True)),
+        a_zero_point=a_zero,
+        b_zero_point=b_zero,
+        y_zero_point=y_zero,
+        activation="relu" if relu else None,
+        rounding=rounding,
+    )
+    steps = reference.add(reference.wide(a) - a_zero, reference.wide(b) - b_zero, *scales, rounding)
+    return residual, reference.finish(steps, y_zero, min=y_zero if relu else None, dtype=a.dtype)

@@ -26,16 +26,30 @@ def varying_like(operands: Any, x: jax.Array) -> jax.Array:
 def as_one_batch(
     problem: Problem, mapped: Any, count: int, sizes: Sizes, run: Callable[[Problem, Sizes], Any]
 ) -> jax.Array | None:
-    """Runs `count` problems as one with a longer batch, or gives None if more than x differs.
+    """Runs `count` problems as one with a longer batch, or gives None if more than images differ.
 
     `mapped` says which of the problem's leaves have a leading axis of `count`.
     """
-    only_x = not any(jax.tree.leaves(mapped._replace(x=False)))
-    if not only_x or any(map(is_per_row, jax.tree.leaves(problem.stage))):
+    b, addition = mapped.residual or (True, None)
+    only_images = mapped.x and b and not any(jax.tree.leaves((mapped[1:-1], addition)))
+    if not only_images or any(map(is_per_row, jax.tree.leaves(problem.stage))):
         return None
     merged = dataclasses.replace(sizes, batch=count * sizes.batch)
-    x = problem.x.reshape(merged.batch, *problem.x.shape[2:])
-    return run(problem._replace(x=x), merged).reshape(count, *sizes.out_shape)
+    residual = problem.residual and (lax.collapse(problem.residual[0], 0, 2), problem.residual[1])
+    problem = problem._replace(x=lax.collapse(problem.x, 0, 2), residual=residual)
+    return run(problem, merged).reshape(count, *sizes.out_shape)
+
+
+def map_as_batch(run: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`run(x)`, such that a `vmap` lengthens the batch of x."""
+
+    def run_mapped(count: int, _: Any, x: jax.Array) -> tuple[jax.Array, bool]:
+        y = map_as_batch(run, lax.collapse(x, 0, 2))
+        return y.reshape(*x.shape[:2], *y.shape[1:]), True
+
+    mappable = jax.custom_batching.custom_vmap(run)
+    mappable.def_vmap(run_mapped)
+    return mappable(x)
 
 
 def one_by_one(run: Callable[..., jax.Array], mapped: Any, *arguments: Any) -> jax.Array:

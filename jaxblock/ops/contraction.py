@@ -154,8 +154,8 @@ def _check_residual(residual: Residual, dtype: np.dtype, shape: tuple[int, ...])
         )
     if (residual.b.dtype, residual.b.shape) != (dtype, shape):
         raise ValueError(
-            f"the residual is {residual.b.dtype}{list(residual.b.shape)}, but the output stage gives "
-            f"{dtype}{list(shape)}; they must be alike, or else add them with jb.qadd"
+            f"the residual is {residual.b.dtype}{list(residual.b.shape)}, but the output stage "
+            f"gives {dtype}{list(shape)}; they must be alike, or else add them with jb.qadd"
         )
 
 

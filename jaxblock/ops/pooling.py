@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxblock.backends import adapters, choice, mosaic_gpu, xla
+from jaxblock.backends.problem import Sizes
 from jaxblock.ops import operands
 from jaxblock.quantization.checks import Array
 from pallas_kernels.geometry import Geometry, kernel_shape
@@ -19,6 +22,8 @@ def qmax_pool(
     *,
     strides: operands.PerAxis = 1,
     padding: operands.Padding = "VALID",
+    backend: str = "auto",
+    interpret: bool | None = None,
 ) -> jax.Array:
     """The largest value in each window. Padding takes no part.
 
@@ -27,8 +32,26 @@ def qmax_pool(
         window_shape: One size, or one per spatial axis.
         strides: One, or one per spatial axis.
         padding: "SAME", "VALID", one count, or a count or (before, after) per spatial axis.
+        backend: As for `qconv`. Only "mosaic_gpu" has a pooling kernel; the others leave it to XLA.
+        interpret: Whether to interpret a kernel on the CPU. None leaves it to `use_backend`.
     """
-    return _max_pool(*_checked(x, window_shape, strides, padding))
+    image, geometry = _checked(x, window_shape, strides, padding)
+    channels = image.shape[-1]
+    sizes = Sizes(len(image), channels, channels, channels, geometry)
+
+    def why_not(module: Any, *where: Any) -> str | None:
+        if module is mosaic_gpu:
+            return module.why_not_pool(sizes, *where)
+        return None if module is xla else "it has no pooling kernel"
+
+    def configure(module: Any, *where: Any) -> int | None:
+        return None if module is xla else module.pool_rows(sizes, *where)
+
+    name, _ = choice.requested(backend, interpret)
+    name = name if name in ("auto", "mosaic_gpu") and image.size else "xla"
+    shapes = f"{image.dtype}{list(image.shape)} -> {list(sizes.out_shape)}"
+    route = choice.route("qmax_pool", shapes, why_not, configure, image, name, interpret)
+    return _max_pool(image, geometry, route)
 
 
 def qavg_pool(
@@ -38,7 +61,7 @@ def qavg_pool(
     strides: operands.PerAxis = 1,
     padding: operands.Padding = "VALID",
 ) -> jax.Array:
-    """The mean of each window, as in LiteRT. The arguments are `qmax_pool`'s.
+    """The mean of each window, as in LiteRT. It runs under XLA; see `qmax_pool` for the rest.
 
     Padding is not counted. Ties go away from the integer 0, whatever the zero point.
     """
@@ -63,9 +86,14 @@ def _checked(
     return image, geometry
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _max_pool(x: jax.Array, geometry: Geometry) -> jax.Array:
-    return _reduce(x, np.iinfo(x.dtype).min, lax.max, geometry)
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _max_pool(x: jax.Array, geometry: Geometry, route: choice.Route) -> jax.Array:
+    def run(module: Any, rows: Any, interpret: bool) -> jax.Array:
+        if module is xla:
+            return _reduce(x, np.iinfo(x.dtype).min, lax.max, geometry)
+        return adapters.map_as_batch(lambda x: module.max_pool(x, geometry, rows, interpret), x)
+
+    return choice.follow(route, run)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -86,13 +86,17 @@ class _ToIntegers(OutputStage):
         name = "offset, the output's zero point,"
         assign(self, offset=checks.zero_point(name, offset, self.dtype))
 
-    def _finish(self, scaled: jax.Array, offset: jax.Array | None) -> jax.Array:
-        """`clamp(scaled + offset)`, where the sum does not wrap."""
+    def _bounds(self) -> list[Any]:
+        """`min` and `max`, within the dtype's limits."""
         limits = np.iinfo(self.dtype)
-        low, high = (
+        return [
             np.int32(limit) if bound is None else jnp.clip(bound, limits.min, limits.max)
             for bound, limit in ((self.min, limits.min), (self.max, limits.max))
-        )
+        ]
+
+    def _finish(self, scaled: jax.Array, offset: jax.Array | None) -> jax.Array:
+        """`clamp(scaled + offset)`, where the sum does not wrap."""
+        low, high = self._bounds()
         if offset is None:
             return jnp.clip(scaled, low, high).astype(self.dtype)
         if self.dtype == jnp.int32:

@@ -1,5 +1,6 @@
 """What happens to a tile's accumulators, and the operands that it takes."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,23 +14,29 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.gpu.tiles import Tiles, box_counts
 
-Formula = Callable[[jax.Array, Any], jax.Array]
+# formula(int32 accumulators, operands broadcast to their shape, the residual's bytes or None).
+Formula = Callable[[jax.Array, Any, Any], jax.Array]
 
 
 class Epilogue(NamedTuple):
     """An elementwise function of the accumulators, fused into a kernel.
 
     Attributes:
-        formula: Takes int32 accumulators and `operands`, each broadcast to their shape.
+        formulas: Ways to compute it, of which some are cheaper but suit only some operands.
+        choice: An int32 scalar that says which to use, or None if there is only one.
         operands: A pytree of 32-bit arrays, each (), (features,) or (batch, *out, 1).
-        dtype: What `formula` returns.
-        shortcut: A cheaper formula, and a bool scalar that says whether it gives the same result.
+        dtype: What the formulas return.
     """
 
-    formula: Formula
+    formulas: tuple[Formula, ...]
+    choice: jax.Array | None
     operands: Any
     dtype: DTypeLike
-    shortcut: tuple[Formula, jax.Array] | None = None
+
+    def branch(self, choice_gmem: Any, run: Callable[[Formula], None]) -> None:
+        """Inside a kernel, runs `run` on the chosen formula."""
+        branches = [functools.partial(run, formula) for formula in self.formulas]
+        return branches[0]() if choice_gmem is None else lax.switch(choice_gmem[0], branches)
 
 
 def arrange(operand: jax.Array, tiles: Tiles) -> jax.Array:

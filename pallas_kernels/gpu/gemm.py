@@ -4,24 +4,24 @@ A tile's rows are a box of output pixels. For each filter tap, the copy engine f
 the image, shifted, and fills what lies outside with zeros. No patch matrix is ever stored.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import borders
-from pallas_kernels.geometry import Geometry, kernel_shape, out_shape
+from pallas_kernels.geometry import Geometry, kernel_shape, out_shape, tap_count
 from pallas_kernels.gpu import epilogue as epilogues
 from pallas_kernels.gpu import memory, pipeline
 from pallas_kernels.gpu.epilogue import Epilogue, Formula
-from pallas_kernels.gpu.indices import divide, unravel
-from pallas_kernels.gpu.tiles import ALIGNMENT, CONSUMERS, Tiles, box_counts
+from pallas_kernels.gpu.indices import divide, repeat, unravel
+from pallas_kernels.gpu.tiles import ALIGNMENT, Tiles, box_counts
 
 # Blocks that run at the same time stay within this many features, so that they meet in L2.
 _BAND_FEATURES = 2048
@@ -31,18 +31,20 @@ def implicit_gemm(
     x: jax.Array,
     w: jax.Array,
     bias: jax.Array | None,
+    residual: jax.Array | None,
     geometry: Geometry,
     epilogue: Epilogue,
     tiles: Tiles,
     interpret: bool = False,
 ) -> jax.Array:
-    """`epilogue(conv(x, w) + bias)` with zeros as padding: (batch, *out, features).
+    """`epilogue(conv(x, w) + bias, residual)` with zeros as padding: (batch, *out, features).
 
     Args:
         x: int8, (batch, *image, channels).
-        w: int8, (features, taps, channels rounded up to 16 with zeros). 8-bit wgmma cannot
-            transpose an operand, so channels come last.
+        w: int8, (features, planes * taps, channels rounded up to 16 with zeros). The filter is the
+            sum of its planes. 8-bit wgmma cannot transpose an operand, so channels come last.
         bias: int32: (features,), or one such row for each class of `borders`.
+        residual: Bytes with the shape and dtype of the result.
         geometry: The spatial axes, whose `copy_rank` is at most 5.
         epilogue: What to make of the sums.
         tiles: Any of `tiles.candidates`. They never change the result.
@@ -50,124 +52,233 @@ def implicit_gemm(
     """
     if x.dtype != jnp.int8 or w.dtype != jnp.int8:
         raise TypeError(f"wgmma reads all bytes as int8, but got {x.dtype} and {w.dtype}")
-    features, _, channels = w.shape
+    features, depth, channels = w.shape
     pixels = (x.shape[0], *out_shape(geometry))
     itemsize = jnp.dtype(epilogue.dtype).itemsize
-    stored_features = features + -features % (ALIGNMENT // itemsize)
-
+    filler = [*[(0, 0)] * len(pixels), (0, -features % (ALIGNMENT // itemsize))]
     counts = box_counts(pixels, tiles.box)
-    boxes = math.prod(counts)
-    grid = (pl.cdiv(boxes, tiles.team), pl.cdiv(features, tiles.n))
-    steps = (*kernel_shape(geometry), pl.cdiv(channels, tiles.k))
-    bias_is_table = bias is not None and bias.ndim == 2
-
-    def locate(item: jax.Array, member: Any) -> tuple[jax.Array, list[jax.Array], jax.Array]:
-        """A consumer's box, which may be one past the last; its first pixel; its first feature."""
-        group, column = _banded(item, grid, _BAND_FEATURES // tiles.n)
-        box = group * tiles.team + member
-        index = unravel(jnp.minimum(box, boxes - 1), counts)
-        return box, [i * side for i, side in zip(index, tiles.box, strict=True)], column * tiles.n
-
-    def kernel(inputs: Any, out_gmem: Any, x_views: Any, w_views: Any, *scratch: Any) -> None:
-        x_gmem, w_gmem, bias_gmem, operands_gmem, shortcut_gmem = inputs
-        out_views, ring = scratch
-
-        def fetch(item: jax.Array) -> Callable[[jax.Array, jax.Array, Any], None]:
-            places = [locate(item, member) for member in range(tiles.team)]
-
-            def start_copies(step: jax.Array, slot: jax.Array, barrier: Any) -> None:
-                *tap, block = unravel(step, steps)
-                for member, (_, corner, _) in enumerate(places):
-                    index = _box_index(geometry, tiles, corner, tap, block * tiles.k, channels)
-                    at = slot * tiles.team + member
-                    memory.load_box(x_gmem, index, x_views, at, barrier, interpret)
-                columns, depth = pl.ds(places[0][2], tiles.n), pl.ds(block * tiles.k, tiles.k)
-                index = [columns, divide(step, steps[-1])[0], depth]
-                memory.load_box(w_gmem, index, w_views, slot, barrier, interpret)
-
-            return start_copies
-
-        def compute_tile(
-            formula: Formula, item: jax.Array, consumer: Any, member: Any, each_step: Any
-        ) -> None:
-            box, corner, column = locate(item, member)
-            shape = (tiles.rows, tiles.n)
-            if bias_is_table:
-                first = _table_index(geometry, tiles, corner, grid[1] * tiles.n) + column
-                start = memory.gather_rows(bias_gmem, first, tiles.n, interpret)
-            else:
-                start = None if bias is None else epilogues.load(bias_gmem, box, column, shape)
-
-            def multiply(acc: Any, slot: jax.Array) -> None:
-                plgpu.wgmma(acc, x_views[1].at[slot * tiles.team + member], w_views[1].at[slot].T)
-
-            acc = memory.accumulate(
-                shape, start, lambda acc: each_step(functools.partial(multiply, acc)), interpret
-            )
-
-            @pl.when(box < boxes)
-            def _store() -> None:
-                width, buffers = tiles.store_columns(itemsize), tiles.store_buffers(itemsize)
-                rows = [pl.ds(at, side) for at, side in zip(corner, tiles.box, strict=True)]
-                for chunk, at in enumerate(range(0, tiles.n, width)):
-                    load = functools.partial(
-                        epilogues.load, box=box, column=column + at, shape=(tiles.rows, width)
-                    )
-                    value = formula(acc[:, at : at + width], jax.tree.map(load, operands_gmem))
-                    plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
-                    target = out_gmem.at[(*rows, pl.ds(column + at, width))]
-                    slot = consumer * buffers + chunk % buffers
-                    memory.store_box(value, out_views, slot, target, interpret)
-
-        def compute(*work: Any) -> None:
-            general = functools.partial(compute_tile, epilogue.formula, *work)
-            if epilogue.shortcut is None:
-                return general()
-            # Branching any later lets the compiler merge the two epilogues' starts, and spill.
-            shortcut = functools.partial(compute_tile, epilogue.shortcut[0], *work)
-            return lax.cond(shortcut_gmem[0] != 0, shortcut, general)
-
-        pipeline.run(ring, tiles, math.prod(grid), math.prod(steps), fetch, compute)
-
-    inputs = (
+    plan = _Plan(
+        geometry,
+        tiles,
+        channels,
+        counts,
+        grid=(pl.cdiv(math.prod(counts), tiles.team), pl.cdiv(features, tiles.n)),
+        steps=(depth // tap_count(geometry), *kernel_shape(geometry), pl.cdiv(channels, tiles.k)),
+        bias_is_table=bias is not None and bias.ndim == 2,
+        interpret=interpret,
+    )
+    inputs = _Inputs(
         _strided_view(x, geometry, channels),
         w,
         None if bias is None else epilogues.whole_tiles(bias, tiles).ravel(),
+        None if residual is None else jnp.pad(residual, filler),
         jax.tree.map(lambda operand: epilogues.arrange(operand, tiles), epilogue.operands),
-        None if epilogue.shortcut is None else epilogue.shortcut[1].astype(jnp.int32).reshape(1),
+        None if epilogue.choice is None else epilogue.choice.reshape(1),
     )
     arrays, structure = jax.tree.flatten(inputs)
+    steps = math.prod(plan.steps)
+
+    def kernel(*refs: Any) -> None:
+        gmem = jax.tree.unflatten(structure, refs[: len(arrays)])
+        out_gmem, *scratch = refs[len(arrays) :]
+        smem = _Scratch(*scratch)
+
+        def compute(turn: pipeline.Turn) -> None:
+            # Branching any later lets the compiler merge the epilogues' starts, and spill.
+            tile = functools.partial(_compute_tile, plan, gmem, smem, out_gmem, turn)
+            epilogue.branch(gmem.choice, tile)
+
+        roles = [functools.partial(role, plan, gmem, smem) for role in (_preload, _fetch, _prepare)]
+        work = pipeline.Work(*roles, compute)  # type: ignore[call-arg, arg-type]
+        pipeline.run(smem.ring, tiles, plan.items, steps, work)
+
     buffers = functools.partial(memory.box_buffers, interpret=interpret)
+    results = tiles.consumers * tiles.store_buffers(itemsize, residual is not None)
     out = plgpu.kernel(
-        lambda *refs: kernel(structure.unflatten(refs[: len(arrays)]), *refs[len(arrays) :]),
-        out_type=jax.ShapeDtypeStruct((*pixels, stored_features), epilogue.dtype),
-        scratch_types=[
-            buffers(tiles.stages * tiles.team, tiles.box, tiles.k, jnp.int8),
-            buffers(tiles.stages, (tiles.n,), tiles.k, jnp.int8),
-            buffers(
-                CONSUMERS * tiles.store_buffers(itemsize),
-                tiles.box,
-                tiles.store_columns(itemsize),
-                epilogue.dtype,
-            ),
-            pipeline.ring(tiles),
-        ],
-        grid=(min(math.prod(grid), tiles.blocks),),
+        kernel,
+        out_type=jax.ShapeDtypeStruct((*pixels, features + filler[-1][1]), epilogue.dtype),
+        scratch_types=list(
+            _Scratch(
+                x=buffers(tiles.stages * tiles.team, tiles.box, tiles.k, jnp.int8),
+                w=buffers(steps if tiles.resident else tiles.stages, (tiles.n,), tiles.k, jnp.int8),
+                out=buffers(results, tiles.box, tiles.store_columns(itemsize), epilogue.dtype),
+                ring=pipeline.ring(tiles),
+                w_loaded=plgpu.Barrier(num_arrivals=steps) if tiles.resident else None,
+                residual_loaded=None if residual is None else plgpu.Barrier(num_barriers=results),
+            )
+        ),
+        grid=(min(plan.items, tiles.blocks),),
         grid_names=(pipeline.BLOCK_AXIS,),
-        num_threads=CONSUMERS + 1,
+        num_threads=pipeline.warpgroups(tiles),
         thread_name=pipeline.WARPGROUP_AXIS,
         kernel_name="int8_conv" if geometry else "int8_matmul",
-        compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),
+        # Every buffer changes hands at an explicit barrier, and more would slow each copy down.
+        compiler_params=plgpu.CompilerParams(
+            reduction_scratch_bytes=0, unsafe_no_auto_barriers=True
+        ),
         interpret=plgpu.InterpretGPUParams() if interpret else None,
     )(*arrays)
     return out[..., :features]
 
 
-def _banded(item: jax.Array, grid: tuple[int, int], band: int) -> tuple[jax.Array, jax.Array]:
-    """The row and column of an item, when each band of columns is finished before the next."""
-    if grid[1] <= band:
-        return divide(item, grid[1])
-    return plgpu.planar_snake(item, grid, 1, band)
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """All that is static about a launch.
+
+    Attributes:
+        counts: The boxes along the batch and each spatial axis.
+        grid: The items: (teams' worth of boxes, tiles of features).
+        steps: The steps of an item: (planes, *taps, blocks of channels).
+    """
+
+    geometry: Geometry
+    tiles: Tiles
+    channels: int
+    counts: tuple[int, ...]
+    grid: tuple[int, int]
+    steps: tuple[int, ...]
+    bias_is_table: bool
+    interpret: bool
+
+    @property
+    def items(self) -> int:
+        return math.prod(self.grid)
+
+    def locate(self, item: jax.Array, member: Any) -> tuple[jax.Array, list[jax.Array], jax.Array]:
+        """A consumer's box, which may be one past the last; its first pixel; its first feature."""
+        tiles, band = self.tiles, _BAND_FEATURES // self.tiles.n
+        if tiles.resident or self.grid[1] <= band:
+            group, column = divide(item, self.grid[1])
+        else:
+            group, column = plgpu.planar_snake(item, self.grid, 1, band)
+        box = group * tiles.team + member
+        index = unravel(jnp.minimum(box, math.prod(self.counts) - 1), self.counts)
+        return box, [i * side for i, side in zip(index, tiles.box, strict=True)], column * tiles.n
+
+    def region(self, corner: list[jax.Array], column: jax.Array, width: int) -> list[Any]:
+        """The index of a box of the result."""
+        sides = zip(corner, self.tiles.box, strict=True)
+        return [*(pl.ds(at, side) for at, side in sides), pl.ds(column, width)]
+
+
+class _Inputs(NamedTuple):
+    x: Any
+    w: Any
+    bias: Any
+    residual: Any
+    operands: Any
+    choice: Any
+
+
+class _Scratch(NamedTuple):
+    """Shared memory. A residual arrives in the `out` buffer from which its sum then leaves."""
+
+    x: Any
+    w: Any
+    out: Any
+    ring: pipeline.Ring
+    w_loaded: Any
+    residual_loaded: Any
+
+
+def _preload(plan: _Plan, gmem: _Inputs, smem: _Scratch, item: jax.Array) -> None:
+    if plan.tiles.resident:
+        column = plan.locate(item, 0)[2]
+        repeat(math.prod(plan.steps))(
+            lambda step: _load_weights(plan, gmem, smem, column, step, step, smem.w_loaded)
+        )
+
+
+def _fetch(
+    plan: _Plan, gmem: _Inputs, smem: _Scratch, item: jax.Array
+) -> Callable[[jax.Array, jax.Array, Any], None]:
+    tiles = plan.tiles
+    places = [plan.locate(item, member) for member in range(tiles.team)]
+
+    def start_copies(step: jax.Array, slot: jax.Array, barrier: Any) -> None:
+        _, *tap, block = unravel(step, plan.steps)
+        for member, (_, corner, _) in enumerate(places):
+            index = _box_index(plan.geometry, tiles, corner, tap, block * tiles.k, plan.channels)
+            at = slot * tiles.team + member
+            memory.load_box(gmem.x, index, smem.x, at, barrier, plan.interpret)
+        if not tiles.resident:
+            _load_weights(plan, gmem, smem, places[0][2], step, slot, barrier)
+
+    return start_copies
+
+
+def _load_weights(
+    plan: _Plan, gmem: _Inputs, smem: _Scratch, column: Any, step: Any, slot: Any, barrier: Any
+) -> None:
+    tap, block = divide(step, plan.steps[-1])
+    index = [pl.ds(column, plan.tiles.n), tap, pl.ds(block * plan.tiles.k, plan.tiles.k)]
+    memory.load_box(gmem.w, index, smem.w, slot, barrier, plan.interpret)
+
+
+def _prepare(
+    plan: _Plan, gmem: _Inputs, smem: _Scratch, item: jax.Array, consumer: Any, member: Any
+) -> None:
+    if gmem.residual is not None:
+        _load_residual(plan, gmem, smem, item, member, 2 * consumer)
+    if plan.tiles.resident:
+        plgpu.barrier_wait(smem.w_loaded)
+
+
+def _load_residual(
+    plan: _Plan, gmem: _Inputs, smem: _Scratch, item: jax.Array, member: Any, slot: jax.Array
+) -> None:
+    @pl.when(item < plan.items)
+    def _() -> None:
+        index = plan.region(*plan.locate(item, member)[1:], plan.tiles.n)
+        barrier = smem.residual_loaded.at[slot]
+        memory.load_box(gmem.residual, index, smem.out, slot, barrier, plan.interpret)
+
+
+def _compute_tile(
+    plan: _Plan, gmem: _Inputs, smem: _Scratch, out_gmem: Any, turn: pipeline.Turn, formula: Formula
+) -> None:
+    tiles, itemsize = plan.tiles, out_gmem.dtype.itemsize
+    box, corner, column = plan.locate(turn.item, turn.member)
+    shape = (tiles.rows, tiles.n)
+    start = None
+    if plan.bias_is_table:
+        first = _table_index(plan.geometry, tiles, corner, plan.grid[1] * tiles.n) + column
+        start = memory.gather_rows(gmem.bias, first, tiles.n, plan.interpret)
+    elif gmem.bias is not None:
+        start = epilogues.load(gmem.bias, box, column, shape)
+
+    def multiply(acc: Any, step: jax.Array, slot: jax.Array) -> None:
+        w_smem = smem.w[1].at[step if tiles.resident else slot]
+        plgpu.wgmma(acc, smem.x[1].at[slot * tiles.team + turn.member], w_smem.T)
+
+    acc = memory.accumulate(
+        shape, start, lambda acc: turn.each_step(functools.partial(multiply, acc)), plan.interpret
+    )
+    width = tiles.store_columns(itemsize)
+    buffers = tiles.store_buffers(itemsize, gmem.residual is not None)
+    first_slot = turn.consumer * buffers
+    if gmem.residual is not None:
+        # The buffers alternate, so the next residual has a whole turn to arrive in.
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        _load_residual(
+            plan, gmem, smem, turn.following, turn.member, first_slot + (~turn.count & 1)
+        )
+        first_slot += turn.count & 1
+        plgpu.barrier_wait(smem.residual_loaded.at[first_slot])
+
+    @pl.when(box < math.prod(plan.counts))
+    def _store() -> None:
+        for chunk, at in enumerate(range(0, tiles.n, width)):
+            slot = first_slot + chunk % buffers
+            load = functools.partial(
+                epilogues.load, box=box, column=column + at, shape=(tiles.rows, width)
+            )
+            residual = None if gmem.residual is None else smem.out[1][slot]
+            value = formula(acc[:, at : at + width], jax.tree.map(load, gmem.operands), residual)
+            if residual is None:
+                plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
+            target = out_gmem.at[tuple(plan.region(corner, column + at, width))]
+            memory.store_box(value, smem.out, slot, target, plan.interpret)
 
 
 def _strided_view(x: jax.Array, geometry: Geometry, channels: int) -> jax.Array:
@@ -216,7 +327,7 @@ def _table_index(
         plgpu.broadcasted_iota(jnp.int32, (tiles.rows, 8), axis, layout=memory.WGMMA)
         for axis in range(2)
     )
-    position = []
+    position: list[jax.Array] = []
     for at, side in zip(corner[:0:-1], tiles.box[:0:-1], strict=True):
         position.insert(0, at + (row & (side - 1)))
         row >>= side.bit_length() - 1

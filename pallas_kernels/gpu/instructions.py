@@ -1,8 +1,9 @@
 """Elementwise PTX that the compiler does not find by itself, each with a twin for the interpreter.
 
-Operands are 32-bit integers of one shape, in wgmma's register layout.
+Operands have one shape. Matrices are in wgmma's register layout, and vectors in `quads`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,11 @@ from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.fixed_point import INT32_MIN, mul_high_by_limbs
+
+
+def quads(length: int) -> Any:
+    """The layout in which the threads take four neighbouring elements each, in turn."""
+    return plgpu.Layout.WG_STRIDED((length,), vec_size=4)
 
 
 def mul_high(a: jax.Array, b: jax.Array, interpret: bool) -> jax.Array:
@@ -46,51 +52,112 @@ def with_sign_bit(bits: int, x: jax.Array, interpret: bool) -> jax.Array:
 
 def saturate(x: jax.Array, dtype: DTypeLike, interpret: bool) -> jax.Array:
     """int32 to int8, uint8 or int16, two values an instruction."""
-    limits = np.iinfo(np.dtype(dtype))
+    limits = jnp.iinfo(dtype)
     if interpret:
         return jnp.clip(x, limits.min, limits.max).astype(dtype)
-    ptx = "cvt.pack.sat.s16.s32 $0, $2, $1;"
-    if limits.bits == 8:
-        ptx = f"cvt.pack.sat.{'s' if limits.min else 'u'}8.s32.b32 $0, $2, $1, 0;"
 
-    def pack(pair: list[Any]) -> Any:
-        word = _asm(ptx, pair)
-        if limits.bits == 8:
-            word = llvm.trunc(ir.IntegerType.get_signless(16), word, llvm.IntegerOverflowFlags.none)
-        return llvm.bitcast(ir.VectorType.get([2], ir.IntegerType.get_signless(limits.bits)), word)
+    def pack(register: Any) -> Any:
+        lanes = _lanes(register)
+        pairs = [lanes[at : at + 2] for at in range(0, len(lanes), 2)]
+        if limits.bits == 16:
+            words = [asm("cvt.pack.sat.s16.s32 $0, $2, $1;", pair) for pair in pairs]
+            return mgpu.utils.vector_concat([from_word(word, 16) for word in words])
+        ptx = f"cvt.pack.sat.{'s' if limits.min else 'u'}8.s32.b32 $0, $2, $1, $3;"
+        word = mgpu.c(0, lanes[0].type)
+        for pair in reversed(pairs):  # Each moves the earlier results up by two bytes.
+            word = asm(ptx, [*pair, word])
+        return from_word(word, 8, len(lanes))
 
     return _by_register(pack, limits.dtype, x)
 
 
+def add_two_products(
+    acc: jax.Array, a: jax.Array, b: jax.Array, halves: jax.Array, interpret: bool
+) -> jax.Array:
+    """`acc + a * low + b * high`, for int8 quads a and b and the two int16 `halves` of an int32."""
+    if interpret:
+        return (
+            acc + a.astype(jnp.int32) * (halves << 16 >> 16) + b.astype(jnp.int32) * (halves >> 16)
+        )
+
+    def products(acc: Any, a: Any, b: Any, halves: Any) -> Any:
+        words = to_word(a), to_word(b)
+        zipped = [asm(f"prmt.b32 $0, $1, $2, {order};", words) for order in (0x5140, 0x7362)]
+        sums = [
+            asm(f"dp2a.{('lo', 'hi')[i % 2]}.s32.s32 $0, $1, $2, $3;", [w, zipped[i // 2], total])
+            for i, (w, total) in enumerate(zip(_lanes(halves), _lanes(acc), strict=True))
+        ]
+        return vector.from_elements(acc.type, sums)
+
+    return _by_register(products, acc.dtype, acc, a, b, halves)
+
+
+def largest(values: Sequence[jax.Array], interpret: bool) -> jax.Array:
+    """The elementwise maximum of quads of bytes."""
+    if interpret:
+        return functools.reduce(jnp.maximum, values)
+    ptx = f"max.{'s' if values[0].dtype == jnp.int8 else 'u'}16x2 $0, $1, $2;"
+
+    def reduce(*registers: Any) -> Any:
+        # There is no maximum of bytes, but the larger half has the larger upper byte.
+        odd = [to_word(register) for register in registers]
+        even = [asm("shl.b32 $0, $1, 8;", [word]) for word in odd]
+        both = [functools.reduce(lambda *pair: asm(ptx, pair), words) for words in (even, odd)]
+        return from_word(asm("prmt.b32 $0, $1, $2, 0x7351;", both), 8)
+
+    return _by_register(reduce, values[0].dtype, *values)
+
+
+def asm(ptx: str, operands: Sequence[Any]) -> Any:
+    """The 32-bit result of PTX whose operands are 32 or 64 bits wide."""
+    constraints = "".join(",r" if x.type.width == 32 else ",l" for x in operands)
+    return llvm.inline_asm(ir.IntegerType.get_signless(32), list(operands), ptx, "=r" + constraints)
+
+
+def to_word(register: Any) -> Any:
+    return llvm.bitcast(ir.IntegerType.get_signless(32), register)
+
+
+def from_word(word: Any, bits: int, count: int | None = None) -> Any:
+    """The first `count` integers of `bits` bits in a word, or all of them, as a register."""
+    count = count or 32 // bits
+    if count * bits < 32:
+        narrow = ir.IntegerType.get_signless(count * bits)
+        word = llvm.trunc(narrow, word, llvm.IntegerOverflowFlags.none)
+    return llvm.bitcast(ir.VectorType.get([count], ir.IntegerType.get_signless(bits)), word)
+
+
+def from_registers(registers: Any, layout: Any, dtype: np.dtype) -> Any:
+    signed = None if jnp.issubdtype(dtype, jnp.floating) else dtype.kind == "i"
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout.to_mgpu(), _is_signed=signed)
+
+
+def _lanes(register: Any) -> list[Any]:
+    return [vector.extract(register, [], [i]) for i in range(register.type.shape[0])]
+
+
 def _each(ptx: str, *operands: jax.Array) -> jax.Array:
-    def both(*pairs: list[Any]) -> Any:
-        results = [_asm(ptx, elements) for elements in zip(*pairs, strict=True)]
-        return vector.from_elements(ir.VectorType.get([2], results[0].type), results)
+    def every_lane(*registers: Any) -> Any:
+        results = [asm(ptx, lane) for lane in zip(*map(_lanes, registers), strict=True)]
+        return vector.from_elements(registers[0].type, results)
 
-    return _by_register(both, operands[0].dtype, *operands)
-
-
-def _asm(ptx: str, words: Sequence[Any]) -> Any:
-    return llvm.inline_asm(words[0].type, list(words), ptx, "=r" + ",r" * len(words))
+    return _by_register(every_lane, operands[0].dtype, *operands)
 
 
 def _by_register(function: Callable[..., Any], dtype: np.dtype, *operands: jax.Array) -> jax.Array:
-    """Calls `function` with each operand's two neighbouring values, wherever a thread has such."""
-    layout = plgpu.Layout.WGMMA
+    """Calls `function` on the operands' registers, each a short vector of neighbouring values."""
+    shape = operands[0].shape
+    layout = quads(*shape) if len(shape) == 1 else plgpu.Layout.WGMMA
 
     @plgpu.inline_mgpu(
         arg_types=(layout,) * len(operands),
-        return_type=plgpu.ShapeDtypeStruct(operands[0].shape, dtype, layout=layout),
+        return_type=plgpu.ShapeDtypeStruct(shape, dtype, layout=layout),
     )
     def inline(_: Any, *arrays: Any) -> Any:
         registers = np.empty_like(arrays[0].registers)
         for index in np.ndindex(registers.shape):
-            pairs = ([vector.extract(a.registers[index], [], [i]) for i in (0, 1)] for a in arrays)
-            registers[index] = function(*pairs)
-        signed = dtype.kind == "i"
-        return mgpu.FragmentedArray(
-            _registers=registers, _layout=layout.to_mgpu(), _is_signed=signed
-        )
+            registers[index] = function(*(array.registers[index] for array in arrays))
+        return from_registers(registers, layout, dtype)
 
     # Without the cast, a broadcast scalar arrives in its own layout, and fails to compile.
     return inline(*(plgpu.layout_cast(operand, layout) for operand in operands))

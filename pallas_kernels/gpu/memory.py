@@ -31,9 +31,9 @@ def box_buffers(
     Pallas tiles the global side of a copy as it does the shared side, which ragged arrays do not
     allow. A box is only swizzled, so it may overhang.
     """
-    swizzle = plgpu.SwizzleTransform(width * jnp.dtype(dtype).itemsize)
+    swizzle = plgpu.SwizzleTransform(width * jnp.dtype(dtype).itemsize)  # type: ignore[abstract]
     boxes = plgpu.SMEM((count, *box, width), dtype, transforms=(swizzle,))
-    tiling = plgpu.TilingTransform((8, width))
+    tiling = plgpu.TilingTransform((8, width))  # type: ignore[abstract]
     rows = plgpu.SMEM((count, math.prod(box), width), dtype, transforms=(tiling, swizzle))
     return (boxes, rows) if interpret else plgpu.RefUnion(boxes, rows)
 

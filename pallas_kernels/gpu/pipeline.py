@@ -1,8 +1,8 @@
-"""A persistent, warp-specialised pipeline: one warpgroup copies, and two multiply.
+"""A persistent, warp-specialised pipeline: one warpgroup copies, and the others multiply.
 
 The producer runs through a block's items of work and their steps, filling a ring of stages. It
 does not pause between items, so the next item's operands arrive during this one's output stage.
-Items go to teams of consumers in turn: one team of two, or two teams of one (see `Tiles.together`).
+Items go to the teams of consumers in turn (see `Tiles.team`).
 """
 
 from collections.abc import Callable
@@ -15,12 +15,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.indices import divide, repeat
-from pallas_kernels.gpu.tiles import CONSUMERS, Tiles
+from pallas_kernels.gpu.tiles import Tiles
 
 BLOCK_AXIS, WARPGROUP_AXIS = "block", "warpgroup"
 
-# Three warpgroups share 512 registers a lane.
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+# For each number of consumers, the producer's and a consumer's share of a lane's 512 registers.
+_REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
 
 
 class Ring(NamedTuple):
@@ -34,33 +34,68 @@ class Ring(NamedTuple):
     empty: Any
 
 
-# fetch(item) gives a function (step, slot, barrier) that starts one copy per consumer of the team
-# and one of the weights.
-Fetch = Callable[[jax.Array], Callable[[jax.Array, jax.Array, Any], None]]
-# compute(item, consumer, member of its team, each_step) finishes one tile. It calls
-# each_step(multiply) once, where multiply(slot) issues the wgmma of one step.
-Compute = Callable[[jax.Array, jax.Array, jax.Array, Callable[[Callable[..., None]], None]], None]
+class Turn(NamedTuple):
+    """One consumer's share of one item.
+
+    Attributes:
+        item: The item.
+        following: The consumer's next item, which may be past the last.
+        count: How many turns it has had before.
+        consumer: Its place among the consumers.
+        member: Its place in its team.
+        each_step: To be called once, with a function (step, slot) that issues one step's wgmma.
+    """
+
+    item: jax.Array
+    following: jax.Array
+    count: jax.Array
+    consumer: jax.Array
+    member: jax.Array
+    each_step: Callable[[Callable[[jax.Array, jax.Array], None]], None]
+
+
+class Work(NamedTuple):
+    """What a kernel does in the pipeline.
+
+    Attributes:
+        preload: Runs first in the producer, given the block's first item.
+        fetch: Given an item, a function (step, slot, barrier) that starts a stage's copies.
+        prepare: Runs first in each consumer, given (its first item, its place, its place in its
+            team). The item may be past the last.
+        compute: Finishes one tile.
+    """
+
+    preload: Callable[[jax.Array], None]
+    fetch: Callable[[jax.Array], Callable[[jax.Array, jax.Array, Any], None]]
+    prepare: Callable[[jax.Array, jax.Array, jax.Array], None]
+    compute: Callable[[Turn], None]
+
+
+def warpgroups(tiles: Tiles) -> int:
+    return tiles.consumers + (tiles.consumers > 1)
 
 
 def ring(tiles: Tiles) -> Ring:
-    teams = CONSUMERS // tiles.team
+    copies = tiles.team + (not tiles.resident)
     return Ring(
-        full=plgpu.Barrier(num_arrivals=tiles.team + 1, num_barriers=teams * tiles.stages),
+        full=plgpu.Barrier(num_arrivals=copies, num_barriers=tiles.teams * tiles.stages),
         empty=plgpu.Barrier(num_arrivals=tiles.team, num_barriers=tiles.stages),
     )
 
 
-def run(ring: Ring, tiles: Tiles, items: int, steps: int, fetch: Fetch, compute: Compute) -> None:
+def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
     """The body of a kernel of `min(items, tiles.blocks)` blocks, which share out the items."""
     block, warpgroup = lax.axis_index(BLOCK_AXIS), lax.axis_index(WARPGROUP_AXIS)
-    blocks, teams = min(items, tiles.blocks), CONSUMERS // tiles.team
+    blocks, teams = min(items, tiles.blocks), tiles.teams
     turns = divide(items - block + blocks - 1, blocks)[0]
+    if tiles.consumers == 1:
+        return _run_alone(ring.full.at[0], block, blocks, turns, steps, work)
 
     def slot_of(turn: jax.Array, step: jax.Array | int) -> jax.Array:
         return divide(turn * steps + step, tiles.stages)[1]
 
     def produce(turn: jax.Array) -> None:
-        start_copies = fetch(block + turn * blocks)
+        start_copies = work.fetch(block + turn * blocks)
         first_barrier = divide(turn, teams)[1] * tiles.stages
 
         @repeat(steps)
@@ -76,12 +111,12 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, fetch: Fetch, compute:
     def consume(own_turn: jax.Array) -> None:
         turn = own_turn * teams + team
 
-        def each_step(multiply: Callable[[jax.Array], None]) -> None:
+        def each_step(multiply: Callable[[jax.Array, jax.Array], None]) -> None:
             @repeat(steps)
             def _(step: jax.Array) -> None:
                 slot = slot_of(turn, step)
                 plgpu.barrier_wait(ring.full.at[team * tiles.stages + slot])
-                multiply(slot)
+                multiply(step, slot)
                 # One multiply stays in flight, so it is the stage before that is free.
                 plgpu.wgmma_wait(1)
                 plgpu.barrier_arrive(ring.empty.at[slot_of(turn, step - 1)], predicate=step > 0)
@@ -89,18 +124,53 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, fetch: Fetch, compute:
             plgpu.wgmma_wait(0)
             plgpu.barrier_arrive(ring.empty.at[slot_of(turn, steps - 1)])
 
-        compute(block + turn * blocks, warpgroup, member, each_step)
+        item = block + turn * blocks
+        work.compute(Turn(item, item + teams * blocks, own_turn, warpgroup, member, each_step))
 
-    @pl.when(warpgroup == CONSUMERS)
+    producer_registers, consumer_registers = _REGISTERS[tiles.consumers]
+
+    @pl.when(warpgroup == tiles.consumers)
     def _producer() -> None:
-        plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+        plgpu.set_max_registers(producer_registers, action="decrease")
+        work.preload(block)
         repeat(turns)(produce)
         # Barriers must end with no phase unseen.
         used = jnp.minimum(turns * steps, tiles.stages)
         repeat(used)(lambda slot: plgpu.barrier_wait(ring.empty.at[slot]))
 
-    @pl.when(warpgroup < CONSUMERS)
+    @pl.when(warpgroup < tiles.consumers)
     def _consumer() -> None:
-        plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+        plgpu.set_max_registers(consumer_registers, action="increase")
+        work.prepare(block + team * blocks, warpgroup, member)
         repeat(divide(turns - team + teams - 1, teams)[0])(consume)
         plgpu.wait_smem_to_gmem(0)
+
+
+def _run_alone(
+    barrier: Any, block: jax.Array, blocks: int, turns: jax.Array, steps: int, work: Work
+) -> None:
+    """One warpgroup copies and multiplies by turns.
+
+    This is for the interpreter. Its warpgroups wait for each other on the threads of XLA's pool,
+    so with few cores a pipeline can wait forever.
+    """
+    zero = jnp.int32(0)
+    work.preload(block)
+    work.prepare(block, zero, zero)
+
+    @repeat(turns)
+    def _(turn: jax.Array) -> None:
+        item = block + turn * blocks
+        start_copies = work.fetch(item)
+
+        def each_step(multiply: Callable[[jax.Array, jax.Array], None]) -> None:
+            @repeat(steps)
+            def _(step: jax.Array) -> None:
+                start_copies(step, zero, barrier)
+                plgpu.barrier_wait(barrier)
+                multiply(step, zero)
+                plgpu.wgmma_wait(0)
+
+        work.compute(Turn(item, item + blocks, turn, zero, zero, each_step))
+
+    plgpu.wait_smem_to_gmem(0)

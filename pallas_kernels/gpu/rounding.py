@@ -9,9 +9,9 @@ from pallas_kernels.gpu import instructions
 def scale_down(
     x: jax.Array, multiplier: jax.Array, shift: jax.Array, rounding: str, interpret: bool
 ) -> jax.Array:
-    """`fixed_point.scale_<rounding>` for shifts of at least 2, as one multiply-add and one shift.
+    """`fixed_point.scale_<rounding>` as one multiply-add and one shift, within 2**30 of zero.
 
-    The result is within 2**29 of zero.
+    Wherever the multiplier is not zero, the shift must be at least 1, and for "double" at least 2.
 
     Flooring twice is flooring once, so each rounding is `(x * multiplier + nudge) >> (31 + shift)`:
 
@@ -19,9 +19,10 @@ def scale_down(
         double_up   nudge = 2**(30 + shift) + 2**30
         double      nudge = 2**(30 + shift) + 2**30 - (2**31 if x < 0 else 0)
     """
-    high = 1 << (shift - 2)
+    last = jnp.maximum(shift, 2 if rounding == "double" else 1) - 1
+    unit = 1 << last
     if rounding == "double":
-        high, low = high + (x >> 31), instructions.with_sign_bit(2**30, x, interpret)
+        high, low = (unit >> 1) + (x >> 31), instructions.with_sign_bit(2**30, x, interpret)
     else:
-        low = jnp.full_like(x, 2**30 if rounding == "double_up" else 0)
-    return instructions.multiply_add_high(x, multiplier, high, low, interpret) >> (shift - 1)
+        high, low = unit >> 1, (unit << 31) + (2**30 if rounding == "double_up" else 0)
+    return instructions.multiply_add_high(x, multiplier, high, low, interpret) >> last

@@ -1,4 +1,4 @@
-"""How the implicit GEMM cuts a problem into tiles, and a pure function that chooses them."""
+"""How the kernels cut a problem into tiles, and a model of what each way costs."""
 
 import dataclasses
 import functools
@@ -8,14 +8,56 @@ from collections.abc import Iterator
 
 from pallas_kernels.geometry import Geometry, out_shape, tap_count
 
-CONSUMERS = 2  # Warpgroups that multiply; one more feeds them.
 ALIGNMENT = 16  # The copy engine moves rows that start on multiples of this many bytes.
 MAX_COPY_RANK = 5
-LEAST_FAST_SHIFT = 2  # See `rounding.scale_down`.
+THREADS, QUAD = 128, 4  # A stencil's block, and the channels that each of its threads takes.
+MAX_STENCIL_TAPS = 49
+BYTES_PER_CYCLE = 1650  # To and from device memory.
 
 _SMEM_BYTES = 225 * 1024  # Of 227 KiB; Pallas keeps the rest for barriers.
-_MAX_ACCUMULATORS = 128 * 128  # 128 registers in each of a warpgroup's threads.
 _MAX_STAGES = 12
+_MAX_BARRIERS = 32  # In one array.
+# (consumers, team, the accumulators that a consumer's registers hold).
+_CREWS = [
+    (2, 1, 128 * 128),
+    (2, 2, 128 * 128),
+    (3, 1, 64 * 128),
+    (4, 1, 64 * 128),
+    (4, 2, 64 * 128),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Gemm:
+    """The sizes of a launch. `itemsize` is the result's; `implicit_gemm` explains the rest."""
+
+    batch: int
+    geometry: Geometry
+    channels: int
+    features: int
+    itemsize: int = 1
+    planes: int = 1
+    residual: bool = False
+
+    @property
+    def pixels(self) -> tuple[int, ...]:
+        return (self.batch, *out_shape(self.geometry))
+
+    @property
+    def copy_rank(self) -> int:
+        """The rank of the image as the copy engine sees it; each outer stride adds an axis."""
+        return len(self.geometry) + 2 + sum(axis.stride > 1 for axis in self.geometry[:-1])
+
+    @property
+    def image_bytes(self) -> int:
+        return self.batch * math.prod(axis.size for axis in self.geometry) * self.channels
+
+    @property
+    def result_bytes(self) -> int:
+        return math.prod(self.pixels) * self.features * self.itemsize
+
+    def steps(self, k: int) -> int:
+        return self.planes * tap_count(self.geometry) * -(-self.channels // k)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +69,10 @@ class Tiles:
         n: 32, 64, 128 or 256.
         k: 32, 64 or 128.
         stages: How many steps' operands shared memory holds.
-        together: If true, the consumers work in step on neighbouring boxes and share the weights,
-            which saves bandwidth. Otherwise they take turns, so that one's output stage hides
-            behind the other's multiplies.
+        consumers: The warpgroups that multiply; one more feeds them. A single one feeds itself.
+        team: How many consumers work in step on neighbouring boxes and share the weights, which
+            saves bandwidth. Teams take turns, so one's output stage hides behind another's work.
+        resident: Whether a block keeps to one tile of features, and loads its weights only once.
         blocks: The most thread blocks to launch: one per multiprocessor. Each loops over tiles.
     """
 
@@ -37,7 +80,9 @@ class Tiles:
     n: int
     k: int
     stages: int
-    together: bool
+    consumers: int
+    team: int
+    resident: bool
     blocks: int
 
     @property
@@ -45,64 +90,48 @@ class Tiles:
         return math.prod(self.box)
 
     @property
-    def team(self) -> int:
-        """How many consumers read each stage."""
-        return CONSUMERS if self.together else 1
+    def teams(self) -> int:
+        return self.consumers // self.team
 
     @property
     def stage_bytes(self) -> int:
-        return (self.team * self.rows + self.n) * self.k
+        return (self.team * self.rows + (0 if self.resident else self.n)) * self.k
 
     def store_columns(self, itemsize: int) -> int:
         """Results leave in chunks this wide, because a swizzled row has at most 128 bytes."""
         return min(self.n, 128 // itemsize)
 
-    def store_buffers(self, itemsize: int) -> int:
-        """A second buffer is filled while the first is copied out."""
-        return min(2, self.n // self.store_columns(itemsize))
+    def store_buffers(self, itemsize: int, residual: bool) -> int:
+        """A consumer fills a second buffer while the first is copied out."""
+        return 2 if residual else min(2, self.n // self.store_columns(itemsize))
+
+    def fixed_bytes(self, gemm: Gemm) -> int:
+        """The shared memory that is no part of the stages."""
+        chunk = self.rows * self.store_columns(gemm.itemsize) * gemm.itemsize
+        weights = gemm.steps(self.k) * self.n * self.k if self.resident else 0
+        return self.consumers * self.store_buffers(gemm.itemsize, gemm.residual) * chunk + weights
 
 
 def box_counts(pixels: tuple[int, ...], box: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(-(-size // step) for size, step in zip(pixels, box, strict=True))
 
 
-def copy_rank(geometry: Geometry) -> int:
-    """The rank of the image as the copy engine sees it; each outer stride adds an axis."""
-    return len(geometry) + 2 + sum(axis.stride > 1 for axis in geometry[:-1])
+def candidates(gemm: Gemm, cores: int) -> Iterator[Tiles]:
+    """Every tile shape that fits registers, each with as many stages as fit shared memory."""
+    shapes = itertools.product((128, 64, 256), (128, 64, 256, 32), (128, 64, 32))
+    for (rows, n, k), crew, resident in itertools.product(shapes, _CREWS, (False, True)):
+        columns = -(-gemm.features // n)
+        # A residual tile is one copy, of rows of at most 128 bytes.
+        if rows * n > crew[2] or (gemm.residual and n > 128) or (resident and columns > cores):
+            continue
+        blocks = cores - cores % columns if resident else cores
+        tiles = Tiles(best_box(gemm.pixels, rows), n, k, 0, *crew[:2], resident, blocks)
+        fitting = (_SMEM_BYTES - tiles.fixed_bytes(gemm)) // tiles.stage_bytes
+        if (stages := min(fitting, _MAX_STAGES, _MAX_BARRIERS // tiles.teams)) >= 3:
+            yield dataclasses.replace(tiles, stages=stages)
 
 
 @functools.cache
-def choose_tiles(
-    batch: int, geometry: Geometry, channels: int, features: int, itemsize: int, cores: int
-) -> Tiles:
-    """The candidate with the fewest modelled cycles. `itemsize` is the result's."""
-    return ranked(batch, geometry, channels, features, itemsize, cores)[0]
-
-
-def ranked(
-    batch: int, geometry: Geometry, channels: int, features: int, itemsize: int, cores: int
-) -> list[Tiles]:
-    """Every candidate, the most promising first."""
-    pixels = (batch, *out_shape(geometry))
-    return sorted(
-        candidates(pixels, itemsize, cores),
-        key=lambda tiles: cycles(tiles, pixels, tap_count(geometry), channels, features),
-    )
-
-
-def candidates(pixels: tuple[int, ...], itemsize: int, cores: int) -> Iterator[Tiles]:
-    """Every tile shape that fits registers, each with as many stages as fit shared memory."""
-    for rows in (128, 64, 256):
-        box = best_box(pixels, rows)
-        for n, k, together in itertools.product((128, 64, 256, 32), (128, 64, 32), (False, True)):
-            if rows * n <= _MAX_ACCUMULATORS:
-                tiles = Tiles(box, n, k, 0, together, cores)
-                chunk = rows * tiles.store_columns(itemsize) * itemsize
-                free = _SMEM_BYTES - CONSUMERS * tiles.store_buffers(itemsize) * chunk
-                if (stages := min(free // tiles.stage_bytes, _MAX_STAGES)) >= 3:
-                    yield dataclasses.replace(tiles, stages=stages)
-
-
 def best_box(pixels: tuple[int, ...], rows: int) -> tuple[int, ...]:
     """The box of `rows` pixels that overhangs least; then the one with the longest inner sides."""
     sides = [1 << bit for bit in range(rows.bit_length())]
@@ -110,8 +139,8 @@ def best_box(pixels: tuple[int, ...], rows: int) -> tuple[int, ...]:
     return min(boxes, key=lambda box: (math.prod(box_counts(pixels, box)), box))
 
 
-def cycles(tiles: Tiles, pixels: tuple[int, ...], taps: int, channels: int, features: int) -> float:
-    """A model of the busiest multiprocessor's time, good only for ranking tiles.
+def cycles(tiles: Tiles, gemm: Gemm) -> float:
+    """A model of the busiest multiprocessor's time, good only for ranking.
 
     Its constants are fitted to `benchmarks/sweep_tiles.py` on an H100.
     """
@@ -120,12 +149,33 @@ def cycles(tiles: Tiles, pixels: tuple[int, ...], taps: int, channels: int, feat
     # Each instruction reads 64 rows of the image and all of the weights from shared memory.
     shared_memory = (rows // 64 * (64 + tiles.n) * tiles.k + tiles.stage_bytes) / 128
     # The copy engine takes nearly as long over a short row as over one of 128 bytes.
-    fetch = (rows + tiles.n) * max(min(tiles.k, channels), 100) / 62
-    issue = 140 + 75 * tiles.team
-    main = taps * -(-channels // tiles.k) * (max(multiply, 0.9 * shared_memory, fetch, issue) + 120)
-    output = rows * tiles.n / 12 + 4 * tiles.team * tiles.n + 260
-    item = main + output if tiles.together else max(main, (main + output) / 2)
+    fetch = tiles.stage_bytes / tiles.k * max(min(tiles.k, gemm.channels), 100) / 62
+    issue = 75 * (tiles.team + (not tiles.resident)) + 40
+    main = gemm.steps(tiles.k) * (max(multiply, 0.9 * shared_memory, fetch, issue) + 80)
+    output = tiles.rows * tiles.n / 6 + 4 * tiles.n + 260
+    stores = 3 * rows * tiles.n / tiles.store_columns(gemm.itemsize) * (1 + gemm.residual)
+    copies = gemm.steps(tiles.k) * fetch + stores
+    item = max(main, copies, (main + output) / tiles.teams, rows * tiles.n / 10)
 
-    groups = -(-math.prod(box_counts(pixels, tiles.box)) // tiles.team)
-    waves = -(-groups * -(-features // tiles.n) // tiles.blocks)
-    return waves * item + (0 if tiles.together else min(main, output))
+    groups = -(-math.prod(box_counts(gemm.pixels, tiles.box)) // tiles.team)
+    waves = -(-groups * -(-gemm.features // tiles.n) // tiles.blocks)
+    start = tiles.resident * gemm.steps(tiles.k) * tiles.n * tiles.k / 50
+    memory = (gemm.image_bytes + gemm.result_bytes * (1 + gemm.residual)) / BYTES_PER_CYCLE
+    return start + main + output + (((waves - 1) * item) ** 4 + memory**4) ** 0.25
+
+
+def strip_rows(batch: int, geometry: Geometry, channels: int, cores: int) -> int:
+    """How many output rows each thread of a stencil computes: the fewest modelled instructions."""
+    down, across = geometry
+
+    def loads(rows: int) -> int:
+        return min(down.span(rows), rows * down.taps) * across.taps
+
+    def instructions(rows: int) -> float:
+        blocks = batch * -(-down.out // rows) * across.out * -(-channels // QUAD) / THREADS
+        per_thread = 100 + 3 * loads(rows) + rows * (3 * tap_count(geometry) + 20)
+        # With few blocks, a multiprocessor mostly waits.
+        return max(blocks / cores, 4) * per_thread
+
+    # All of a thread's loads are in flight at once, each in a register.
+    return min((n for n in range(1, 9) if n == 1 or loads(n) <= 64), key=instructions)

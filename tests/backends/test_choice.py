@@ -8,12 +8,12 @@ from tests.support import assert_same, random_integers
 from tests.targets import HAS_GPU_KERNELS, lower_for_gpu, needs_gpu_kernels, needs_hopper, pretend
 
 X, W = (random_integers(np.random.default_rng(0), s) for s in [(1, 6, 6, 16), (3, 3, 16, 16)])
-DEPTHWISE = W[:, :, :1]
+GROUPED = W[:, :, :1]
 
 
 def network(x):
     x = jb.qconv(x, W, output=jb.FixedPoint(2**30, 9))
-    return jb.qconv(x, DEPTHWISE, groups=16)
+    return jb.qconv(x, GROUPED, groups=8)
 
 
 @needs_gpu_kernels
@@ -22,8 +22,8 @@ def test_explain_lists_each_call_and_the_reasons():
         plans = jb.explain(jax.jit(network), jax.ShapeDtypeStruct(X.shape, X.dtype))
     assert str(plans) == (
         "qconv int8[1, 6, 6, 16] x int8[3, 3, 16, 16] -> int8[1, 4, 4, 16]: mosaic_gpu\n"
-        "qconv int8[1, 4, 4, 16] x int8[3, 3, 1, 16] -> int32[1, 2, 2, 16]: xla\n"
-        "    not mosaic_gpu: it has no grouped or depthwise convolution\n"
+        "qconv int8[1, 4, 4, 16] x int8[3, 3, 2, 16] -> int32[1, 2, 2, 16]: xla\n"
+        "    not mosaic_gpu: it has no grouped convolution but the depthwise one\n"
         "    not mosaic_tpu: it needs a TPU v5e, v5p, v6e or 7x, but the target is "
         "NVIDIA H100 80GB HBM3"
     )
@@ -85,8 +85,14 @@ def test_auto_avoids_kernels_where_xla_may_shard():
     ("kind", "x", "w", "options", "reason"),
     [
         ("Tesla T4", X, W, {}, "needs a Hopper GPU, but the target is Tesla T4"),
-        ("NVIDIA H100", X, DEPTHWISE, {"groups": 16}, "no grouped or depthwise"),
-        ("NVIDIA H100", X[None], W[None], {"strides": 2}, "strided only along its last axis"),
+        ("NVIDIA H100", X, GROUPED, {"groups": 8}, "no grouped convolution"),
+        (
+            "NVIDIA H100",
+            np.tile(X[None], 4),
+            np.tile(W[None], (4, 1)),
+            {"strides": 2},
+            "too few axes for a 3-D convolution",
+        ),
     ],
 )
 def test_a_backend_asked_for_by_name_says_why_not(kind, x, w, options, reason):
@@ -125,11 +131,11 @@ def test_auto_interprets_only_when_asked_and_announces_xla():
         )
         assert not jb.explain(jb.qconv, X, W, interpret=False)[0].interpret
         with pytest.warns(UserWarning, match="no kernel can be interpreted"):
-            jb.qconv(X, DEPTHWISE, groups=16)
+            jb.qconv(X, GROUPED, groups=8)
 
 
 @needs_gpu_kernels
 def test_prepack_follows_the_backend_that_would_run():
     with pretend("NVIDIA H100"):
         assert jax.eval_shape(jb.prepack, W).layout.tag == "ohwI16i"
-        assert jax.eval_shape(lambda w: jb.prepack(w, groups=16), DEPTHWISE).layout.tag == "hwio"
+        assert jax.eval_shape(lambda w: jb.prepack(w, groups=8), GROUPED).layout.tag == "hwio"

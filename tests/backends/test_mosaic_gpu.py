@@ -6,77 +6,199 @@ import numpy as np
 import pytest
 
 import jaxblock as jb
+from jaxblock.backends.mosaic_gpu import dense
 from pallas_kernels.geometry import Axis
+from pallas_kernels.gpu import forms
 from pallas_kernels.gpu import tiles as tiling
 from tests import reference
-from tests.support import assert_same, random_integers, random_stage, stage_and_oracle
-from tests.targets import ON_HOPPER, lower_for_gpu, needs_gpu_kernels, needs_hopper, run
+from tests.support import (
+    assert_same,
+    random_integers,
+    random_residual,
+    random_stage,
+    stage_and_oracle,
+)
+from tests.targets import ON_HOPPER, lower_for_gpu, needs_gpu_kernels, needs_hopper, run, sample
 
 pytestmark = needs_gpu_kernels
 
 
-def force_tiles(monkeypatch, rows, n, k, together):
-    """Three stages on three blocks, so that the ring wraps and every block has several turns."""
-
-    def choose(batch, geometry, channels, features, itemsize, cores):
-        box = tiling.best_box((batch, *(axis.out for axis in geometry)), rows)
-        return tiling.Tiles(box, n, k, 3, together, 3)
-
-    monkeypatch.setattr(tiling, "choose_tiles", choose)
+def here(cases, interpreted):
+    """All cases on the card, and a sample for the slow interpreter."""
+    return cases if ON_HOPPER else sample(cases, interpreted)
 
 
-TILES = [(64, 32, 128, True), (128, 128, 32, False), (64, 256, 64, True), (256, 64, 64, False)]
+def force(monkeypatch, rows, n, k, consumers, team, resident, form=forms.Form()):
+    """Three stages on few blocks, so that the ring wraps and every block has several turns."""
+
+    def choose(layer, *_):
+        gemm = forms.problem(layer, form)
+        blocks = -(-gemm.features // n) if resident else 3
+        box = tiling.best_box(gemm.pixels, rows)
+        return forms.Choice(form, tiling.Tiles(box, n, k, 3, consumers, team, resident, blocks))
+
+    monkeypatch.setattr(forms, "choose", choose)
+    monkeypatch.setattr(dense, "interpreted", lambda tiles: tiles)
 
 
-@pytest.mark.parametrize("tiles", TILES if ON_HOPPER else TILES[:2], ids=str)
+TILES = [
+    (64, 32, 128, 2, 2, False),
+    (64, 256, 64, 2, 2, True),
+    (256, 64, 64, 2, 1, False),
+    (128, 128, 32, 2, 1, False),
+    (128, 64, 64, 3, 1, True),
+    (64, 64, 32, 4, 2, False),
+    (64, 128, 64, 4, 1, True),
+]
+
+
+@pytest.mark.parametrize("tiles", here(TILES, 2), ids=str)
 def test_tiles_change_no_value(tiles, monkeypatch):
-    force_tiles(monkeypatch, *tiles)
+    force(monkeypatch, *tiles)
     rng = np.random.default_rng(0)
-    x, w = (
-        random_integers(rng, (15 if ON_HOPPER else 5, 15, 13, 48)),
-        random_integers(rng, (2, 2, 48, 136)),
-    )
+    x = random_integers(rng, (35, 15, 13, 48) if ON_HOPPER else (5, 9, 13, 48))
+    w = random_integers(rng, (2, 2 if ON_HOPPER else 1, 48, 136 if tiles[1] > 32 else 40))
     options = {"strides": 2, "padding": 1, "x_zero_point": -128, "w_zero_point": 3}
-    acc = reference.conv(x, w, **options)
-    stage, oracle = random_stage(rng, "double", acc.shape, 192)
-    layer = functools.partial(jb.qconv, output=stage, **options)
-    assert_same(run("mosaic_gpu", layer, x, w), oracle(acc))
+    stage, oracle = stage_and_oracle("FixedPoint", rng.integers(2**30, 2**31, w.shape[-1]), 10, 5)
+    expected, residual = oracle(reference.conv(x, w, **options)), None
+    if tiles[1] <= 128:
+        residual, expected = random_residual(rng, expected, "single")
+    layer = functools.partial(jb.qconv, output=stage, residual=residual, **options)
+    assert_same(run("mosaic_gpu", layer, x, w), expected)
+
+
+FORMS = [
+    ((2, 12, 16, 3), (7, 7), {"strides": 2, "padding": 3}),
+    ((1, 9, 8, 3), (3, 3), {"strides": 2, "padding": "SAME"}),
+    ((2, 7, 5, 1), (4, 2), {"strides": (3, 1), "padding": (2, (1, 3))}),
+    ((1, 8, 12, 16), (3, 3), {"dilation": 2, "padding": 2, "strides": (2, 1)}),
+    ((3, 17, 6), (3,), {"strides": 4}),
+    ((1, 4, 6, 4, 5), (2, 3, 2), {"strides": (1, 2, 1), "padding": (1, 1, (0, 1))}),
+    ((2, 3, 8, 24), (1, 1), {}),
+]
+
+
+def layer_of(x_shape, kernel, options):
+    w_shape = (*kernel, x_shape[-1], 6)
+    shapes = [jax.ShapeDtypeStruct(shape, np.int8) for shape in (x_shape, w_shape)]
+    with pytest.MonkeyPatch.context() as patch:
+        asked = []
+        patch.setattr(forms, "choose", lambda layer, *_: asked.append(layer))
+        patch.setattr("jaxblock.ops.conv._qconv", lambda *_: None)
+        jb.explain(jb.qconv, *shapes, **options, backend="mosaic_gpu", interpret=True)
+    return asked[0], w_shape
+
+
+@pytest.mark.parametrize("case", FORMS, ids=str)
+def test_every_form_is_the_same_convolution(case):
+    rng = np.random.default_rng(4)
+    layer, w_shape = layer_of(*case)
+    x, w = random_integers(rng, case[0]), random_integers(rng, w_shape)
+    expected = reference.conv(x, w, **case[2]).ravel()
+    every = list(forms.forms(layer, False, True))
+    assert any(form.pixels > 1 for form in every)
+    weights = w if layer.geometry else w.reshape(w_shape[-2:])
+    reformed = jax.jit(lambda w: [forms.weights(w, layer, form) for form in every])(weights)
+    for form, filters in zip(every, reformed, strict=True):
+        gemm, image = forms.problem(layer, form), x
+        if form.rows:
+            axes = forms.patches(layer, form).geometry
+            image = image.reshape(len(x), *(axis.size for axis in axes), -1)
+            image = np.pad(image, [(0, 0), *((a.before, max(a.after, 0)) for a in axes), (0, 0)])
+            image = image[(slice(None), *(slice(axis.padded) for axis in axes))]
+            kernel, options = described(axes, padded=False)
+            image = reference.patches(image, kernel, **options)
+        axes = gemm.geometry or (Axis(1, 1),)
+        image = image.reshape(gemm.batch, *(axis.size for axis in axes), gemm.channels)
+        kernel, options = described(axes, padded=True)
+        filters = np.reshape(filters, (*kernel, gemm.channels, gemm.features))
+        assert_same(reference.conv(image, filters, **options).ravel(), expected)
+
+
+def described(axes, padded):
+    options = {"strides": [a.stride for a in axes], "dilation": [a.dilation for a in axes]}
+    options["padding"] = [(a.before, a.after) if padded else (0, 0) for a in axes]
+    return [axis.taps for axis in axes], options
+
+
+@pytest.mark.parametrize("case", here(list(enumerate(FORMS * 2)), 4), ids=str)
+def test_forms_change_no_value(case, monkeypatch):
+    rng = np.random.default_rng(case[0])
+    layer, w_shape = layer_of(*case[1])
+    x, w = random_integers(rng, case[1][0]), random_integers(rng, w_shape)
+    zero_point = case[0] % 2 == 0
+    wide = [form for form in forms.forms(layer, zero_point, True) if form.pixels > 1]
+    force(monkeypatch, 64, 64, 64, 1 + ON_HOPPER, 1, False, wide[rng.integers(len(wide))])
+    w[..., 0] = 127  # Less the zero point, the one value that two planes could not hold.
+    points = {"x_zero_point": 7, "w_zero_point": zero_point * np.array([-128, 127, 0, 1, -1, 9])}
+    acc = reference.conv(x, w, **points, **case[1][2])
+    stage, oracle = random_stage(rng, "double", acc.shape, w.size // 6)
+    call = functools.partial(jb.qconv, output=stage, **points, **case[1][2])
+    assert_same(run("mosaic_gpu", call, x, w), oracle(acc))
 
 
 @pytest.mark.skipif(ON_HOPPER, reason="the card does not interpret")
-@pytest.mark.parametrize("together", [False, True])
-def test_the_pipeline_has_no_race(together, monkeypatch, capfd):
+@pytest.mark.parametrize("crew", [(2, 2, False), (3, 1, True)], ids=str)
+def test_the_pipeline_has_no_race(crew, monkeypatch, capfd):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    force_tiles(monkeypatch, 64, 64, 32, together)
+    force(monkeypatch, 64, 64, 32, *crew)
     checking = plgpu.InterpretGPUParams(detect_races=True)
     asked = []
     monkeypatch.setattr(plgpu, "InterpretGPUParams", lambda: asked.append(1) or checking)
     rng = np.random.default_rng(1)
-    a, b = random_integers(rng, (64 * 9, 64)), random_integers(rng, (64, 64))
-    assert_same(jb.qmatmul(a, b, backend="mosaic_gpu", interpret=True), reference.matmul(a, b))
+    x, w = random_integers(rng, (1, 64 * 9, 64)), random_integers(rng, (1, 64, 64))
+    stage, oracle = stage_and_oracle("FixedPoint", 2**30, 9)
+    residual, expected = random_residual(rng, oracle(reference.conv(x, w)), "single")
+    with jb.use_backend("mosaic_gpu", interpret=True):
+        assert_same(jb.qconv(x, w, output=stage, residual=residual), expected)
     assert asked
     assert "RACE DETECTED" not in "".join(capfd.readouterr())
 
 
 @pytest.mark.parametrize(
-    ("rounding", "dtype"), [("double", np.int16), ("double_up", np.int8), ("single", np.uint8)]
+    ("rounding", "dtype", "least", "shortcut"),
+    [
+        ("double", np.int16, None, "double"),
+        ("double", np.int8, 100, "double_up"),
+        ("double_up", np.int8, None, "double_up"),
+        ("single", np.uint8, None, "single"),
+    ],
 )
-def test_the_fast_rounding_equals_the_formula_at_ties_and_extremes(rounding, dtype):
+def test_the_fast_rounding_equals_the_formula_at_ties_and_extremes(
+    rounding, dtype, least, shortcut
+):
     rng = np.random.default_rng(2)
-    shift = np.repeat(np.arange(2, 32), 16)
-    multiplier = np.where(np.arange(480) % 2, 2**30, rng.integers(0, 2**31, 480))
-    multiplier[::16] = 2**31 - 1
+    shift = np.maximum(np.repeat(np.arange(32), 8), 2 if shortcut == "double" else 1)
+    multiplier = np.where(np.arange(256) % 2, 2**30, rng.integers(0, 2**31, 256))
+    multiplier[::8] = 2**31 - 1
     # Rows step through 64 neighbouring sums, around a tie of each column or an end of int32.
-    ties = (rng.integers(-99, 99, 480) + 0.5) * 2.0 ** (31 + shift) / multiplier
+    ties = (rng.integers(-99, 25, 256) + 0.5) * 2.0 ** (31 + shift) / multiplier
     bias = np.clip(ties, -(2**31) + 32, 2**31 - 32).astype(np.int32)
-    a, b = np.arange(-32, 32, dtype=np.int8)[:, None], np.ones((1, 480), np.int8)
+    multiplier[0] = shift[0] = 0  # What a scale that vanishes becomes.
+    a, b = np.arange(-32, 32, dtype=np.int8)[:, None], np.ones((1, 256), np.int8)
     stage, oracle = stage_and_oracle(
-        "FixedPoint", multiplier, shift, 100, dtype=dtype, rounding=rounding
+        "FixedPoint", multiplier, shift, 100, min=least, dtype=dtype, rounding=rounding
     )
     layer = functools.partial(jb.qmatmul, bias=bias, output=stage)
-    assert jb.explain(layer, a, b, interpret=True)[0].config.fast_rounding
+    assert jb.explain(layer, a, b, interpret=True)[0].config.roundings == (shortcut,)
     assert_same(run("mosaic_gpu", layer, a, b), oracle(reference.matmul(a, b, bias=bias)))
+
+
+def test_a_traced_stage_takes_the_formula_that_suits_its_values():
+    a, b = np.arange(-64, 64, dtype=np.int8)[:, None], np.ones((1, 16), np.int8)
+    # The general formula, the fast one, the one after a ReLU, and that one with a left shift.
+    shifts, bounds = np.array([1, 2, 1, -1]), np.array([-128, -128, 3, 3])
+    stages = [jb.FixedPoint(2**30, s, 3, min=low) for s, low in zip(shifts, bounds, strict=True)]
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *stages)
+    results = run(
+        "mosaic_gpu", lambda s: jax.lax.map(lambda s: jb.qmatmul(a, b, output=s), s), stacked
+    )
+    acc = reference.matmul(a, b)[None]
+    assert_same(
+        results,
+        reference.fixed_point(acc, 2**30, shifts[:, None, None], 3, min=bounds[:, None, None]),
+    )
 
 
 def test_the_kernel_refuses_uint8():
@@ -84,7 +206,7 @@ def test_the_kernel_refuses_uint8():
 
     x = np.ones((64, 32), np.uint8)
     with pytest.raises(TypeError, match="reads all bytes as int8"):
-        implicit_gemm(x, x[:, None], None, (), None, None)
+        implicit_gemm(x, x[:, None], None, None, (), None, None)
 
 
 def test_a_convolution_stores_no_patches_and_no_padded_image():
@@ -99,23 +221,31 @@ def test_a_convolution_stores_no_patches_and_no_padded_image():
     assert images == {"8x28x28x64xi8", "8x14x2x14x128xi8", "8x14x14x64xi32"}
 
 
-def test_the_largest_tiles_fit_shared_memory(monkeypatch):
-    def used(tiles):
-        return tiles.stages * tiles.stage_bytes + 2 * 2 * tiles.rows * 128
-
-    largest = max(tiling.candidates((512,), 4, 132), key=used)
-    monkeypatch.setattr(tiling, "choose_tiles", lambda *_: largest)
+@pytest.mark.parametrize("resident", [False, True])
+def test_the_largest_tiles_fit_shared_memory(resident, monkeypatch):
+    gemm = tiling.Gemm(512, (), 512, 512, 4)
+    largest = max(
+        (tiles for tiles in tiling.candidates(gemm, 132) if tiles.resident == resident),
+        key=lambda tiles: tiles.stages * tiles.stage_bytes + tiles.fixed_bytes(gemm),
+    )
+    monkeypatch.setattr(forms, "choose", lambda *_: forms.Choice(forms.Form(), largest))
     a = jax.ShapeDtypeStruct((512, 512), np.int8)
     assert "mosaic_gpu" in lower_for_gpu(jb.qmatmul, a, a)
 
 
 def test_tiles_waste_little_on_real_layers():
     for batch, side in [(256, 56), (256, 7), (32, 14), (1, 56)]:
-        tiles = tiling.choose_tiles(
-            batch, (Axis(side, 3, before=1, after=1),) * 2, 128, 128, 1, 132
-        )
-        covered = np.prod(tiling.box_counts((batch, side, side), tiles.box)) * tiles.rows
+        layer = tiling.Gemm(batch, (Axis(side, 3, before=1, after=1),) * 2, 256, 256)
+        tiles = forms.choose(layer, False, True, 132).tiles
+        covered = np.prod(tiling.box_counts(layer.pixels, tiles.box)) * tiles.rows
         assert covered <= 1.15 * batch * side**2, dataclasses.asdict(tiles)
+
+
+@pytest.mark.parametrize(("channels", "features"), [(24, 144), (144, 24), (8, 8)])
+def test_narrow_layers_need_no_padded_copy_of_their_images(channels, features):
+    layer = tiling.Gemm(256 * 56 * 56, (), channels, features)
+    gemm = forms.problem(layer, forms.choose(layer, False, True, 132).form)
+    assert (gemm.channels % 16, gemm.features % 16) == (0, 0)
 
 
 @needs_hopper
@@ -126,13 +256,34 @@ def test_tiles_waste_little_on_real_layers():
         ((32, 56, 56, 64), (3, 3, 64, 128), 2),
         ((8, 224, 224, 3), (7, 7, 3, 64), 2),
         ((1, 2001, 1, 1040), (1, 1, 1040, 4500), 1),
+        ((32, 56, 56, 24), (1, 1, 24, 144), 1),
+        ((32, 56, 56, 64), (1, 1, 64, 256), 1),
+        ((17, 56, 56, 144), (3, 3, 1, 144), 2),
     ],
 )
-def test_large_layers_equal_xla_every_time(x_shape, w_shape, strides):
+def test_large_layers_equal_xla_a_thousand_times(x_shape, w_shape, strides):
     rng = np.random.default_rng(3)
     x, w = jax.device_put((random_integers(rng, x_shape), random_integers(rng, w_shape)))
     stage = jb.FixedPoint(rng.integers(2**30, 2**31, w_shape[-1]), 12)
-    options = {"strides": strides, "padding": "SAME", "x_zero_point": -128, "output": stage}
-    expected = jb.qconv(x, w, backend="xla", **options)
-    for _ in range(20):
-        assert (jb.qconv(x, w, backend="mosaic_gpu", **options) == expected).all()
+    options = {"strides": strides, "padding": "SAME", "groups": x_shape[-1] // w_shape[-2]}
+
+    def layer(x, w):
+        y = jb.qconv(x, w, x_zero_point=-128, output=stage, **options)
+        residual = jb.Residual(y[::-1], a_scale=0.3, b_scale=0.2, y_scale=0.4)
+        z = jb.qconv(x, w, x_zero_point=5, output=stage, residual=residual, **options)
+        return z, jb.qmax_pool(z, 3, padding="SAME"), jb.im2col(y[:1, :, :, :16], 2, padding=1)
+
+    assert_repeats(layer, x, w)
+
+
+def assert_repeats(function, *args):
+    def mismatches(expected, args):
+        def once(_, total):
+            # The barrier ties the kernels to the loop, so that each round runs them anew.
+            total, tied = jax.lax.optimization_barrier((total, args))
+            pairs = zip(function(*tied), expected, strict=True)
+            return total + sum((a != b).any().astype(np.int32) for a, b in pairs)
+
+        return jax.lax.fori_loop(0, 1000, once, np.int32(0))
+
+    assert run("mosaic_gpu", mismatches, run("xla", function, *args), args) == 0

@@ -14,21 +14,6 @@ def every_pair(dtype):
     return values[:, None], values
 
 
-def scaled(x, scale):
-    fraction, exponent = np.frexp(scale)
-    return reference.fixed_point(x, round(fraction * 2**31), -exponent, dtype=np.int32)
-
-
-def summed(a, b, rounding, a_scale, b_scale, y_scale):
-    """In steps of y_scale, for values less their zero points."""
-    if rounding == "single":  # The larger ratio here is in [1/2, 1), which takes 21 bits.
-        first, second = (round(float(s / y_scale) * 2**21) for s in (a_scale, b_scale))
-        return (a * first + b * second + 2**20) >> 21
-    common = 2 * float(max(a_scale, b_scale))
-    total = scaled(a << 20, float(a_scale) / common) + scaled(b << 20, float(b_scale) / common)
-    return scaled(total, common / 2**20 / float(y_scale))
-
-
 @pytest.mark.parametrize(
     ("dtype", "rounding", "subtract"),
     [(np.int8, "double", False), (np.uint8, "double", True), (np.uint8, "single", False)],
@@ -42,9 +27,20 @@ def test_add_on_every_pair_with_traced_zero_points(dtype, rounding, subtract):
             a, b, **points, **SCALES, rounding=rounding, subtract=subtract, activation="relu6"
         )
 
-    second = (reference.wide(b) - 90) * (-1 if subtract else 1)
-    steps = summed(reference.wide(a) - 7, second, rounding, **SCALES)
+    centred = reference.wide(a) - 7, reference.wide(b) - 90
+    steps = reference.add(*centred, **SCALES, rounding=rounding, sign=-1 if subtract else 1)
     assert_same(jax.jit(add)(7, 90), reference.finish(steps, 40, min=40, max=100, dtype=dtype))
+
+
+@pytest.mark.parametrize("rounding", ["double", "single"])
+def test_add_with_scales_that_tie_or_lie_far_apart(rounding):
+    a, b = every_pair(np.int8)
+    ratios = [(1, 1, 2), (1, 0.5, 4), (1e-9, 1, 1), (3e-10, 1, 2), (1, 1e-3, 4e3), (1, 1, 2e-6)]
+    for scales in np.float32(ratios):
+        named = dict(zip(SCALES, scales, strict=True))
+        total = jb.qadd(a, b, **named, a_zero_point=127, b_zero_point=-128, rounding=rounding)
+        steps = reference.add(reference.wide(a) - 127, reference.wide(b) + 128, *scales, rounding)
+        assert_same(total, reference.finish(steps))
 
 
 def test_multiply_gives_int32_or_applies_a_per_channel_stage_under_vmap():

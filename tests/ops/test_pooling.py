@@ -5,6 +5,7 @@ import pytest
 import jaxblock as jb
 from tests import reference
 from tests.support import assert_same, random_integers
+from tests.targets import needs_gpu_kernels, run
 
 
 @pytest.mark.parametrize(
@@ -22,6 +23,24 @@ def test_pools_leave_out_the_padding(shape, window, dtype, geometry):
     assert_same(jb.qmax_pool(x, window, **geometry), np.nanmax(windows, taps).astype(dtype))
     means = reference.round_half_away(np.nanmean(windows, taps)).astype(dtype)
     assert_same(jax.vmap(lambda x: jb.qavg_pool(x, window, **geometry))(x[None])[0], means)
+
+
+@needs_gpu_kernels
+@pytest.mark.parametrize(
+    ("shape", "window", "dtype", "geometry"),
+    [
+        ((2, 21, 3), (4,), np.uint8, {"strides": 2, "padding": [(3, 1)]}),
+        ((1, 19, 8, 24), (3, 3), np.int8, {"strides": 2, "padding": 1}),
+    ],
+)
+def test_the_pooling_kernel_under_vmap(shape, window, dtype, geometry):
+    x = random_integers(np.random.default_rng(0), (2, *shape), dtype)
+    windows = reference.patches(
+        np.concatenate(x), window, pad_value=np.iinfo(dtype).min, **geometry
+    )
+    expected = windows.max(tuple(range(-1 - len(window), -1))).astype(dtype)
+    pooled = run("mosaic_gpu", jax.vmap(lambda x: jb.qmax_pool(x, window, **geometry)), x)
+    assert_same(np.concatenate(pooled), expected)
 
 
 def test_a_blocked_array_is_read_by_its_letters():

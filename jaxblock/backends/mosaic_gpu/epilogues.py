@@ -1,0 +1,84 @@
+"""Output stages and residual sums, as the kernels' epilogues."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxblock.quantization import FixedPoint, OutputStage, checks
+from jaxblock.quantization.addition import Addition
+
+
+def shortcuts(stage: OutputStage | None) -> tuple[str | None, ...]:
+    """The roundings of `rounding.scale_down` to compile, with None for the stage's own formula.
+
+    That is the fastest which gives the stage's results, or if its parameters are traced, them all.
+    """
+    if not isinstance(stage, FixedPoint) or stage.dtype == jnp.int32:
+        return (None,)
+    every = _every_shortcut(stage)
+    if any(map(checks.is_traced, jax.tree.leaves(stage))):
+        return every
+    return (every[_fastest(jax.device_get(stage), np)],)
+
+
+def epilogue(
+    stage: Any,
+    row_term: Any,
+    addition: Addition | None,
+    roundings: tuple[Any, ...],
+    interpret: bool,
+) -> Any:
+    """`addition(stage(acc - row_term[0] * row_term[1]), residual)`; each part may be None."""
+    from pallas_kernels.gpu.epilogue import Epilogue
+
+    formulas = tuple(functools.partial(_formula, name, interpret) for name in roundings)
+    choice = _fastest(stage, jnp) if len(formulas) > 1 else None
+    dtype = jnp.int32 if stage is None else stage.dtype
+    return Epilogue(formulas, choice, (stage, row_term, addition), dtype)
+
+
+def _every_shortcut(stage: FixedPoint) -> tuple[str | None, ...]:
+    return (None, stage.rounding, *(["double_up"] if stage.rounding == "double" else []))
+
+
+def _fastest(stage: FixedPoint, xp: Any) -> Any:
+    """An index into `_every_shortcut`, as int32. `xp` is NumPy or its JAX counterpart."""
+    shift, multiplier, offset, low = xp.broadcast_arrays(
+        stage.shift,
+        stage.multiplier,
+        stage.offset,
+        np.int32(jnp.iinfo(stage.dtype).min) if stage.min is None else stage.min,
+    )
+    shift = xp.where(multiplier == 0, 2, shift)
+    if stage.rounding != "double":
+        return xp.min((shift >= 1).astype(np.int32))
+    # After a ReLU, no negative sum shows which way its ties went.
+    upward = (low >= offset) & (shift >= 1)
+    return xp.min(xp.where(upward, np.int32(2), (shift >= 2).astype(np.int32)))
+
+
+def _formula(
+    rounding: str | None, interpret: bool, acc: jax.Array, operands: Any, residual: Any
+) -> jax.Array:
+    from pallas_kernels.gpu import instructions
+    from pallas_kernels.gpu.rounding import scale_down
+
+    stage, row_term, addition = operands
+    mul_high = functools.partial(instructions.mul_high, interpret=interpret)
+    if row_term is not None:
+        acc -= row_term[0] * row_term[1]
+    if stage is None:
+        return acc
+    if rounding is None:
+        y = stage._apply(acc, mul_high)
+        if addition is None:
+            return y
+    else:
+        y = scale_down(acc, stage.multiplier, stage.shift, rounding, interpret) + stage.offset
+        y = jnp.clip(y, *((stage.min, stage.max) if addition is None else stage._bounds()))
+    if addition is not None:
+        y = addition.unsaturated(y.astype(jnp.int32), residual.astype(jnp.int32), mul_high)
+    return instructions.saturate(y, stage.dtype, interpret)

@@ -1,0 +1,187 @@
+"""Other problems with the same result, for layers whose rows are too short for the implicit GEMM.
+
+*Widening* computes several neighbouring output pixels as one pixel with that many times the
+features. The filter becomes longer and mostly zeros: block-diagonal, for a matmul. The result is
+the same bytes, so the next layer needs no padded layout.
+
+*Unfolding* first gathers the stretch of each image row that a widened pixel reads, which gives a
+network's three-channel stem rows that the copy engine can move.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.geometry import Axis, Geometry
+from pallas_kernels.gpu import tiles as tiling
+from pallas_kernels.gpu.tiles import ALIGNMENT, Gemm, Tiles
+from pallas_kernels.patches import Patches
+
+# Weights less a zero point take nine bits: the weights, and two halves of the zero point.
+PLANES = 3
+
+_LAUNCH_CYCLES = 3000  # What the smallest kernel adds to a program.
+_MOST_CHANNELS = 256  # Rows this long gain nothing from another form.
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """How a layer is put to the kernel. None changes the result.
+
+    Attributes:
+        pixels: How many output pixels are computed as one.
+        rows: How many image rows unfolding puts side by side, or 0 for no unfolding.
+        planes: `PLANES` if the weights' zero point is multiplied in by the kernel, or else 1.
+    """
+
+    pixels: int = 1
+    rows: int = 0
+    planes: int = 1
+
+
+class Choice(NamedTuple):
+    form: Form
+    tiles: Tiles
+
+
+@functools.cache
+def choose(layer: Gemm, zero_point: bool, may_widen: bool, cores: int) -> Choice:
+    """The form and tiles with the fewest modelled cycles. `zero_point` is the weights'."""
+    return ranked(layer, zero_point, may_widen, cores)[0]
+
+
+def ranked(layer: Gemm, zero_point: bool, may_widen: bool, cores: int) -> list[Choice]:
+    """Every choice, the most promising first."""
+    costs = {}
+    for form in forms(layer, zero_point, may_widen):
+        gemm, extra = problem(layer, form), _cycles_around(layer, form, zero_point)
+        for tiles in tiling.candidates(gemm, cores):
+            costs[Choice(form, tiles)] = extra + tiling.cycles(tiles, gemm)
+    return sorted(costs, key=costs.__getitem__)
+
+
+def forms(layer: Gemm, zero_point: bool, may_widen: bool) -> Iterator[Form]:
+    """The forms that the kernel can run."""
+    widths, rows = [1], [0]
+    if min(layer.channels, layer.features) < _MOST_CHANNELS and may_widen:
+        widths = [n for n in (1, 2, 4, 8, 16) if layer.pixels[-1] % n == 0]
+    if layer.geometry and layer.channels < 4 * ALIGNMENT:
+        down = (Axis(1, 1), *layer.geometry)[-2]
+        rows += sorted({down.taps, min(down.stride, down.taps) if down.dilation == 1 else 1})
+    found = [Form(n, count, PLANES if zero_point else 1) for n in widths for count in rows]
+    for form in [Form(), *found] if zero_point else found:
+        if problem(layer, form).copy_rank <= tiling.MAX_COPY_RANK:
+            yield form
+
+
+def problem(layer: Gemm, form: Form) -> Gemm:
+    """What the kernel is given. Its image and result are reshapes of `patches` and the layer's."""
+    gemm = dataclasses.replace(layer, features=form.pixels * layer.features, planes=form.planes)
+    if not layer.geometry:
+        channels = form.pixels * layer.channels
+        return dataclasses.replace(gemm, batch=layer.batch // form.pixels, channels=channels)
+    if not form.rows:
+        return dataclasses.replace(gemm, geometry=widened(layer.geometry, form.pixels))
+
+    unfolding = patches(layer, form)
+    rest = [
+        Axis(first.out, 1)
+        if first.taps == axis.taps
+        else Axis(
+            first.out, -(-axis.taps // first.taps), axis.stride // first.stride, axis.dilation
+        )
+        for first, axis in zip(unfolding.geometry[:-1], layer.geometry, strict=False)
+    ]
+    geometry = (*rest, Axis(unfolding.geometry[-1].out, 1))
+    gemm = dataclasses.replace(gemm, geometry=geometry, channels=unfolding.columns)
+    if all(axis.taps == 1 for axis in geometry):
+        return dataclasses.replace(gemm, batch=math.prod(gemm.pixels), geometry=())
+    return gemm
+
+
+def widened(geometry: Geometry, pixels: int) -> Geometry:
+    if pixels == 1:
+        return geometry
+    last = geometry[-1]
+    wide = Axis(last.size, last.span(pixels), pixels * last.stride, 1, last.before, last.after)
+    return (*geometry[:-1], wide)
+
+
+def patches(layer: Gemm, form: Form) -> Patches:
+    """The unfolding, of the image with each row's bytes regrouped as the widest aligned words."""
+    *outer, last = layer.geometry
+    size, step, before, length = (
+        layer.channels * n
+        for n in (last.size, form.pixels * last.stride, last.before, last.span(form.pixels))
+    )
+    word = math.gcd(size, step, max(4, math.gcd(before, ALIGNMENT)))
+    length += -before % word
+    length += -length % math.lcm(word, ALIGNMENT // math.gcd(form.rows, ALIGNMENT))
+    words = Axis(size // word, length // word, step // word, 1, -(-before // word))
+
+    geometry = []
+    for dim, axis in enumerate(outer, 2):
+        count = form.rows if dim == len(layer.geometry) else 1
+        if count < axis.taps:
+            groups = -(-axis.span(axis.out) // count)
+            axis = _with_outputs(Axis(axis.size, count, count, 1, axis.before), groups)
+        geometry.append(axis)
+    return Patches(layer.batch, word, (*geometry, _with_outputs(words, last.out // form.pixels)))
+
+
+def weights(w: jax.Array, layer: Gemm, form: Form) -> jax.Array:
+    """(*kernel, C, O) weights as the form's (taps, channels, features)."""
+    if not layer.geometry:
+        return _shifted_copies(w[None], Axis(1, 1), form.pixels).reshape(
+            1, -1, form.pixels * layer.features
+        )
+    last = layer.geometry[-1]
+    if form.pixels > 1 or form.rows:
+        w = _shifted_copies(w, last, form.pixels)
+    if not form.rows:
+        return w.reshape(-1, *w.shape[-2:])
+
+    unfolding = patches(layer, form)
+    w = w.reshape(-1, *(w.shape[-4:-3] or (1,)), w.shape[-3] * w.shape[-2], w.shape[-1])
+    lead = -last.before * layer.channels % unfolding.channels
+    tail = unfolding.columns // form.rows - lead - w.shape[2]
+    w = jnp.pad(w, [(0, 0), (0, -w.shape[1] % form.rows), (lead, tail), (0, 0)])
+    return w.reshape(-1, unfolding.columns, w.shape[-1])
+
+
+def _shifted_copies(w: jax.Array, axis: Axis, count: int) -> jax.Array:
+    """The filter, undilated along its last spatial axis, at each of `count` strides."""
+    zero, outer = jnp.zeros((), w.dtype), [(0, 0, 0)] * (w.ndim - 3)
+    edges = [
+        (i * axis.stride, (count - 1 - i) * axis.stride, axis.dilation - 1) for i in range(count)
+    ]
+    return jnp.concatenate([lax.pad(w, zero, [*outer, e, (0, 0, 0), (0, 0, 0)]) for e in edges], -1)
+
+
+def _with_outputs(axis: Axis, count: int) -> Axis:
+    """The axis, padded or cut at its end to give this many outputs."""
+    return dataclasses.replace(axis, after=axis.span(count) - axis.before - axis.size)
+
+
+def _cycles_around(layer: Gemm, form: Form, zero_point: bool) -> float:
+    """The cycles of the kernels that a form needs beside the implicit GEMM."""
+    gemm = problem(layer, form)
+    passes = []  # In bytes, each weighted by how far its kernel stays below the memory's speed.
+    if form != Form():
+        passes.append(4 * gemm.steps(1) * gemm.features)
+    if form.rows:
+        slowness = 1.5 if patches(layer, form).channels >= 4 else 6
+        passes.append(slowness * (layer.image_bytes + gemm.image_bytes))
+    if zero_point and form.planes == 1:
+        passes += [2 * layer.image_bytes, 8 * math.prod(layer.pixels)]
+    if gemm.channels % ALIGNMENT or any(axis.size % axis.stride for axis in gemm.geometry):
+        passes.append(6 * gemm.image_bytes)
+    if gemm.features * gemm.itemsize % ALIGNMENT:
+        passes += [6 * gemm.result_bytes] * (1 + gemm.residual)
+    return sum(_LAUNCH_CYCLES + size / tiling.BYTES_PER_CYCLE for size in passes)

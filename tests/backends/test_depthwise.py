@@ -1,0 +1,55 @@
+"""The Hopper kernel for depthwise convolution."""
+
+import numpy as np
+import pytest
+
+import jaxblock as jb
+from pallas_kernels.gpu import tiles as tiling
+from tests.ops.test_conv import check
+from tests.ops.test_residual import drawn
+from tests.support import STAGE_KINDS, assert_same
+from tests.targets import ON_HOPPER, needs_gpu_kernels, run, sample
+
+pytestmark = needs_gpu_kernels
+
+SEEDS = list(range(2 * len(STAGE_KINDS)))
+
+
+@pytest.mark.parametrize("seed", SEEDS if ON_HOPPER else sample(SEEDS, 4))
+def test_drawn_layers_in_strips_of_any_height(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(tiling, "strip_rows", lambda *_: seed % 8 + 1)
+    rank, channels = 1 + (seed % 4 > 0), rng.choice([2, 5, 8, 32])
+    kernel, strides, dilation = (rng.integers(1, high, rank) for high in (5, 4, 3))
+    padding = rng.integers(0, 4, (rank, 2))
+    image = np.maximum((kernel - 1) * dilation + 1 - padding.sum(1), 1) + rng.integers(0, 14, rank)
+    check(
+        "mosaic_gpu",
+        rng,
+        (rng.integers(1, 4), *image, channels),
+        (*kernel, 1, channels * rng.choice([1, 1, 3])),
+        STAGE_KINDS[seed // 2],
+        strides=strides.tolist(),
+        dilation=dilation.tolist(),
+        padding=padding.tolist(),
+        groups=channels,
+    )
+
+
+def test_a_residual_is_added_afterwards():
+    layer, x, residual, expected = drawn("depthwise")
+    assert_same(run("mosaic_gpu", layer, x, residual), expected)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "reason"),
+    [
+        ((1, 3, 3, 3, 4), (2, 2, 2, 1, 4), "one or two spatial axes"),
+        ((1, 9, 9, 4), (8, 8, 1, 4), "at most 49 taps, and the window has 64"),
+        ((1, 3, 3, 4), (2, 2, 2, 4), "no grouped convolution but the depthwise one"),
+    ],
+)
+def test_what_it_declines_is_named(x_shape, w_shape, reason):
+    x, w = np.ones(x_shape, np.int8), np.ones(w_shape, np.int8)
+    with pytest.raises(ValueError, match=reason):
+        jb.qconv(x, w, groups=4 // w_shape[-2], backend="mosaic_gpu", interpret=True)
