@@ -28,7 +28,8 @@ def mul_high_by_limbs(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def mul_high_under_xla(a: jax.Array, b: jax.Array) -> jax.Array:
     """The same by `lax.mulhi`, which older JAX cannot compile for more than one device."""
-    compiles = jax.__version_info__ >= (0, 12, 1) or jax.device_count() == 1
+    devices = max(jax.device_count(), jax.sharding.get_abstract_mesh().size)
+    compiles = jax.__version_info__ >= (0, 12, 1) or devices == 1
     return lax.mulhi(a, b) if compiles else mul_high_by_limbs(a, b)
 
 
