@@ -28,6 +28,10 @@ class Sizes:
         return (self.batch, *out_shape(self.geometry), self.features)
 
     @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.channels > 1
+
+    @property
     def is_empty(self) -> bool:
         """Whether there is not one product to compute."""
         return 0 in (self.channels, *self.out_shape, *(axis.size for axis in self.geometry))
