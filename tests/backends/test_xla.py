@@ -7,9 +7,10 @@ import pytest
 import jaxblock as jb
 from jaxblock.backends import xla
 from jaxblock.backends.xla import contraction, products
+from jaxblock.backends.xla import rounding as twin
 from pallas_kernels.geometry import Axis
 from tests import reference
-from tests.support import assert_same, random_integers, random_stage
+from tests.support import assert_same, random_integers, random_stage, stage_and_oracle
 
 FORMS = {"gpu": products.on_gpu, "tpu": products.on_tpu}
 
@@ -50,6 +51,27 @@ def test_working_in_pieces_changes_no_value(budget, monkeypatch):
     layer = jax.jit(lambda x: jb.qconv(x, w, output=stage, backend="xla", **options))
     assert "stablehlo.while" in layer.lower(x).as_text()
     assert_same(layer(x), oracle(acc))
+
+
+def test_a_depthwise_filter_is_never_cut_into_pieces():
+    x, w = jax.ShapeDtypeStruct((64, 112, 112, 32), np.int8), np.ones((3, 3, 1, 32), np.int8)
+    layer = jax.jit(lambda x: jb.qconv(x, w, groups=32, output=jb.FixedPoint(1, 2), backend="xla"))
+    assert "stablehlo.while" not in layer.trace(x).lower(lowering_platforms=("cpu",)).as_text()
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32])
+@pytest.mark.parametrize("rounding", ["double", "double_up", "single"])
+def test_the_twin_for_right_shifts_at_ties_and_extremes(rounding, dtype):
+    rng, count = np.random.default_rng(0), 5000
+    centres = rng.integers(-255, 256, count) << rng.integers(0, 25, count)
+    centres[::50] = -(2**31)
+    acc = (centres + np.arange(-4, 5)[:, None]).astype(np.int32)
+    multiplier = rng.choice([0, 1, 2**30, 3 * 2**29, 2**31 - 1, 1234567891], count)
+    arguments = multiplier, rng.integers(2, 32, count), -3
+    stage, oracle = stage_and_oracle("FixedPoint", *arguments, rounding=rounding, dtype=dtype)
+    assert twin.shifts_far(stage)
+    assert not twin.shifts_far(jb.FixedPoint(2**30, [2, 1]))
+    assert_same(jax.jit(twin.scale_down)(stage, acc), oracle(acc))
 
 
 @pytest.mark.parametrize("most", [1, 7, 30, 100, 10**6])

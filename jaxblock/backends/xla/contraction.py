@@ -13,8 +13,8 @@ from jax import lax
 from jaxblock.backends import weights
 from jaxblock.backends.problem import Problem, Sizes, is_per_row
 from jaxblock.backends.target import Target
-from jaxblock.backends.xla import patches, products
-from jaxblock.quantization import OutputStage, stages
+from jaxblock.backends.xla import patches, products, rounding
+from jaxblock.quantization import FixedPoint, OutputStage, stages
 from jaxblock.window import Window
 from pallas_kernels.fixed_point import mul_high_under_xla
 from pallas_kernels.geometry import Geometry, tap_count, without_padding
@@ -32,6 +32,7 @@ class Config:
     cpu_budget: float = 2**24
     device_budget: float = 2**30
     may_be_sharded: bool = False
+    shifts_far: bool = False
 
 
 def why_not(sizes: Sizes, target: Target, interpret: bool) -> None:
@@ -40,7 +41,10 @@ def why_not(sizes: Sizes, target: Target, interpret: bool) -> None:
 
 def configure(sizes: Sizes, stage: OutputStage | None, target: Target, interpret: bool) -> Config:
     # A loop over a sharded batch would gather it.
-    return Config(math.inf, math.inf, True) if target.may_be_sharded else Config()
+    config = Config(math.inf, math.inf, True) if target.may_be_sharded else Config()
+    return dataclasses.replace(
+        config, shifts_far=target.kind == "cpu" and rounding.shifts_far(stage)
+    )
 
 
 def weight_layout(rank: int) -> str:
@@ -49,18 +53,20 @@ def weight_layout(rank: int) -> str:
 
 def run(problem: Problem, sizes: Sizes, config: Config, interpret: bool) -> jax.Array:
     if not sizes.channels or not math.prod(sizes.out_shape):
-        return _finish(jnp.zeros(sizes.out_shape, jnp.int32), problem)
+        return _finish(jnp.zeros(sizes.out_shape, jnp.int32), problem, config)
     problem = problem._replace(x=patches.pad(problem.x, sizes.geometry, problem.pad_value))
     sizes = dataclasses.replace(sizes, geometry=without_padding(sizes.geometry))
     # Bytes of temporaries per output pixel. Without a stage, the accumulators are the result.
-    accumulators = 0 if problem.stage is None else 4 * sizes.features
-    depth = 0 if _is_depthwise(sizes) else tap_count(sizes.geometry) * sizes.channels
+    # Those of a depthwise filter never leave its one fused loop.
+    is_fused = sizes.is_depthwise and tap_count(sizes.geometry) <= patches.MAX_UNROLLED_TAPS
+    accumulators = 0 if problem.stage is None or is_fused else 4 * sizes.features
+    depth = 0 if sizes.is_depthwise else tap_count(sizes.geometry) * sizes.channels
     unfolded = sizes.geometry[0].taps * sizes.channels if len(sizes.geometry) == 3 else 0
     partial_sums = 4 * sizes.features * math.ceil(depth / sizes.groups / products.EXACT_FLOAT_DEPTH)
 
     def branch(product: Product, pixel_bytes: int, budget: float) -> Callable[[], jax.Array]:
         window = tiling(sizes.out_shape[:-1], budget / max(pixel_bytes, 1))
-        return lambda: _in_tiles(problem, sizes, window, functools.partial(_solve, product))
+        return lambda: _in_tiles(problem, sizes, window, functools.partial(_solve, product, config))
 
     # XLA gathers the batch of a grouped convolution, but not that of patches and a dot.
     on_cpu = products.on_tpu if config.may_be_sharded and sizes.groups > 1 else products.on_cpu
@@ -112,32 +118,32 @@ def _in_tiles(
 
     def one_tile(start: jax.Array) -> jax.Array:
         part = jax.tree.map(lambda p: cut(p, start, steps) if is_per_row(p) else p, stage)
-        return solve(problem._replace(x=cut(x, start * strides, tile), stage=part), tile_sizes)
+        # A CPU runs loops slowly that have a moving slice fused in, at either end.
+        pixels = lax.optimization_barrier(cut(x, start * strides, tile))
+        return lax.optimization_barrier(solve(problem._replace(x=pixels, stage=part), tile_sizes))
 
     result = lax.map(one_tile, np.array(list(window), np.int32))
     return result.reshape(*covered, sizes.features)[window.region()]
 
 
-def _solve(product: Product, problem: Problem, sizes: Sizes) -> jax.Array:
+def _solve(product: Product, config: Config, problem: Problem, sizes: Sizes) -> jax.Array:
     x, geometry, zero_point = problem.x, sizes.geometry, problem.w_zero_point
-    if _is_depthwise(sizes):
+    if sizes.is_depthwise:
         w = weights.plain(problem.w.blocks)[..., 0, :].astype(jnp.int32)
         w = w if zero_point is None else w - jnp.broadcast_to(zero_point, w.shape)
-        return _finish(products.depthwise(x, w, geometry), problem)
+        return _finish(products.depthwise(x, w, geometry), problem, config)
 
     acc = product(x, problem.w, geometry, sizes.groups)
     if zero_point is not None:
         sums = patches.window_sums(x, geometry, sizes.groups)
         sums = jnp.repeat(sums, sizes.features // sizes.groups, axis=-1)
         acc -= sums * jnp.broadcast_to(zero_point, acc.shape)
-    return _finish(acc, problem)
+    return _finish(acc, problem, config)
 
 
-def _finish(acc: jax.Array, problem: Problem) -> jax.Array:
+def _finish(acc: jax.Array, problem: Problem, config: Config) -> jax.Array:
     if problem.bias is not None:
         acc += jnp.broadcast_to(problem.bias, acc.shape)
+    if config.shifts_far and isinstance(problem.stage, FixedPoint):
+        return rounding.scale_down(problem.stage, acc)
     return acc if problem.stage is None else stages.apply(problem.stage, acc, mul_high_under_xla)
-
-
-def _is_depthwise(sizes: Sizes) -> bool:
-    return sizes.groups == sizes.channels > 1

@@ -93,7 +93,8 @@ def _conv_on_cpu(x: jax.Array, w: jax.Array, geometry: Geometry, groups: int) ->
     if groups == 1 and w.shape[-1] < _CPU_LEAST_FEATURES:
         w = _grow(w, 3, _CPU_LEAST_FEATURES - w.shape[-1])
     acc = lax.conv_general_dilated(
-        _row_major(x, 1),
+        # Fused with the flattening, a pad would divide to find each byte's place.
+        _row_major(lax.optimization_barrier(x), 1),
         _row_major(w, 0),
         [axis.stride for axis in geometry],
         "VALID",
