@@ -1,7 +1,10 @@
 import os
+from pathlib import Path
 
 # Test processes share one GPU, so none may claim most of its memory up front.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The native kernel is compiled once for all processes of all runs, and not into the user's cache.
+os.environ["JAXBLOCK_CACHE"] = str(Path(__file__).parents[1] / ".pytest_cache" / "native")
 
 # Each interpreted warpgroup that waits at a barrier holds one of XLA's threads.
 os.environ.setdefault("PJRT_NPROC", "8")

@@ -1,6 +1,8 @@
 """Runs an op on a backend in the most real way that this machine allows."""
 
 import os
+import platform
+import shutil
 
 import jax
 import numpy as np
@@ -13,13 +15,26 @@ ON_HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 ON_TPU = jax.default_backend() == "tpu"
 HAS_GPU_KERNELS = jax.__version_info__ >= (0, 11, 2)
 ALL_CASES = ON_TPU or bool(os.environ.get("JAXBLOCK_ALL_CASES"))
-KERNEL_CALLS = {"mosaic_gpu": "mosaic_gpu", "mosaic_tpu": "tpu_custom_call"}
+# Judged apart from the product, so that a kernel that fails to build fails its tests.
+HAS_NATIVE = (
+    (platform.system(), platform.machine(), jax.default_backend()) == ("Linux", "x86_64", "cpu")
+    and jax.device_count() == 1
+    and os.environ.get("JAXBLOCK_NATIVE") != "off"
+    and bool(os.environ.get("CXX") or shutil.which("c++"))
+)
+KERNEL_CALLS = {
+    "mosaic_gpu": "mosaic_gpu",
+    "mosaic_tpu": "tpu_custom_call",
+    "native": "custom_call @jaxblock_native_",
+}
 
 needs_gpu_kernels = pytest.mark.skipif(not HAS_GPU_KERNELS, reason="the kernels need JAX 0.11.2")
 needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+needs_native = pytest.mark.skipif(not HAS_NATIVE, reason="needs one x86-64 CPU and a compiler")
 
-MARKS = {"xla": (), "mosaic_gpu": needs_gpu_kernels, "mosaic_tpu": ()}
+MARKS = {"xla": (), "native": needs_native, "mosaic_gpu": needs_gpu_kernels, "mosaic_tpu": ()}
 BACKENDS = [pytest.param(name, marks=marks) for name, marks in MARKS.items()]
+IM2COL_BACKENDS = [each for each in BACKENDS if each.values != ("native",)]
 
 
 def sample(cases, count):
@@ -32,12 +47,13 @@ def sampled(cases, count):
     return cases if ALL_CASES else sample(cases, count)
 
 
-def on_backends(cases, *, interpreted, kernel_takes=lambda case: True, ids=str):
+def on_backends(cases, *, interpreted, kernel_takes=lambda case: True, ids=str, native=True):
     """Parametrizes `backend` and `case`. The slow interpreters get an even sample of the cases."""
     cases = list(cases)
     for_kernel = [case for case in cases if kernel_takes(case)]
     chosen = {
         "xla": cases,
+        "native": sampled(cases, (len(cases) + 1) // 2) if native else [],
         "mosaic_gpu": for_kernel if ON_HOPPER else sample(for_kernel, interpreted),
         "mosaic_tpu": sampled(for_kernel, (interpreted + 1) // 2),
     }
@@ -74,7 +90,7 @@ def run(backend, function, *args):
     with jb.use_backend(backend):
         if backend == "xla":
             return jax.jit(function)(*args)
-        if ON_HOPPER if backend == "mosaic_gpu" else ON_TPU:
+        if {"native": True, "mosaic_gpu": ON_HOPPER, "mosaic_tpu": ON_TPU}[backend]:
             lowered = jax.jit(function).lower(*args)
             assert KERNEL_CALLS[backend] in lowered.as_text()
             return lowered.compile()(*args)

@@ -1,4 +1,4 @@
-"""What the adapters to the Pallas kernels share."""
+"""What the adapters to the kernels share."""
 
 import dataclasses
 import math

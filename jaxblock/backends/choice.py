@@ -11,11 +11,16 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxblock.backends import mosaic_gpu, mosaic_tpu, target, xla
+from jaxblock.backends import mosaic_gpu, mosaic_tpu, native, target, xla
 from jaxblock.quantization import checks
 
 # Fastest first. The last runs everything.
-BACKENDS: dict[str, Any] = {"mosaic_gpu": mosaic_gpu, "mosaic_tpu": mosaic_tpu, "xla": xla}
+BACKENDS: dict[str, Any] = {
+    "mosaic_gpu": mosaic_gpu,
+    "mosaic_tpu": mosaic_tpu,
+    "native": native,
+    "xla": xla,
+}
 
 # User contexts are part of jit's cache key, so changing one traces a function anew.
 _setting = jax.make_user_context(default_value=("auto", False))
@@ -82,7 +87,7 @@ def use_backend(name: str, interpret: bool = False) -> Iterator[None]:
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Which backend each op in `function(*args, **kwargs)` would take under `jit`, and why.
 
-    Nothing is compiled or run. `function` is an op such as `qconv`, or anything that calls ops, and
+    Nothing is run. `function` is an op such as `qconv`, or anything that calls ops, and
     arrays may be given as `jax.ShapeDtypeStruct`. Code that JAX traces once, like the body of a
     `scan` or repeated calls of one jitted function, is listed once.
     """
@@ -128,14 +133,16 @@ def route(
             raise ValueError(f"backend {name!r} cannot run {op} {shapes}: {reason}")
         skipped[chosen] = reason
 
-    is_kernel = BACKENDS[chosen].PLATFORM is not None
+    is_pallas = BACKENDS[chosen] not in (native, xla)
     config = configure(BACKENDS[chosen], device, interpret)
-    plan = Plan(op, shapes, chosen, interpret and is_kernel, config, skipped)
+    if name == "auto" and isinstance(config, native.Config):
+        config = dataclasses.replace(config, is_optional=True)
+    plan = Plan(op, shapes, chosen, interpret and is_pallas, config, skipped)
     if _recorder.value is not None:
         _recorder.value(plan)
-    elif interpret and skipped and not is_kernel:
+    elif interpret and skipped and not is_pallas:
         warnings.warn(f"no kernel can be interpreted for {plan}", stacklevel=2)
-    guessed = name == "auto" and is_kernel and not interpret
+    guessed = name == "auto" and is_pallas and not interpret
     return Route(chosen, config, plan.interpret, configure(xla, device, False) if guessed else None)
 
 

@@ -8,7 +8,7 @@ from tests.support import assert_same, random_integers
 from tests.targets import HAS_GPU_KERNELS, lower_for_gpu, needs_gpu_kernels, needs_hopper, pretend
 
 X, W = (random_integers(np.random.default_rng(0), s) for s in [(1, 6, 6, 16), (3, 3, 16, 16)])
-GROUPED = W[:, :, :1]
+GROUPED = W[:, :, :2]
 
 
 def network(x):
@@ -25,7 +25,8 @@ def test_explain_lists_each_call_and_the_reasons():
         "qconv int8[1, 4, 4, 16] x int8[3, 3, 2, 16] -> int32[1, 2, 2, 16]: xla\n"
         "    not mosaic_gpu: it has no grouped convolution but the depthwise one\n"
         "    not mosaic_tpu: it needs a TPU v5e, v5p, v6e or 7x, but the target is "
-        "NVIDIA H100 80GB HBM3"
+        "NVIDIA H100 80GB HBM3\n"
+        "    not native: it needs a CPU, but the target is NVIDIA H100 80GB HBM3"
     )
 
 

@@ -26,7 +26,7 @@ def check(backend, rng, x_shape, w_shape, kind="double", **options):
 
     if rng.random() < 0.6:
         w = jb.prepack(
-            w, groups=options.get("groups", 1), backend=rng.choice(["xla", "mosaic_gpu"])
+            w, groups=options.get("groups", 1), backend=rng.choice(["xla", "native", "mosaic_gpu"])
         )
     traced = (terms, stage) if rng.random() < 0.5 else ()
     assert_same(run(backend, layer, x, w, *traced), oracle(acc))
@@ -41,7 +41,7 @@ def test_drawn_geometry_dtypes_zero_points_and_stages(backend, case):
     least = np.maximum((kernel - 1) * dilation + 1 - padding.sum(1), 1)
     image = least + rng.integers(0, [40, 14, 5][rank - 1], rank)
     groups, channels, features = rng.choice([1, 1, 2, 3]), *rng.choice([1, 3, 16, 21, 40], 2)
-    if backend != "xla":  # What kernels decline is tested with the choice of backends.
+    if backend.startswith("mosaic"):  # What kernels decline is tested with the choice of backends.
         groups, strides[: 2 * (rank == 3 and backend == "mosaic_gpu")] = 1, 1
     check(
         backend,

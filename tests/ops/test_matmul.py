@@ -30,7 +30,7 @@ def test_drawn_shapes_dtypes_zero_points_and_stages(backend, case):
     def layer(a, b, terms=terms, stage=stage):
         return jb.qmatmul(a, b, output=stage, **terms)
 
-    weights = jb.prepack(b, backend=rng.choice(["xla", "mosaic_gpu"])) if case % 3 else b
+    weights = jb.prepack(b, backend=rng.choice(["xla", "native", "mosaic_gpu"])) if case % 3 else b
     traced = (terms, stage) if rng.random() < 0.5 else ()
     assert_same(run(backend, layer, a, weights, *traced), expected)
 

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import jaxblock as jb
-from tests import peers, reference
+from tests import peers, reference, targets
 from tests.support import assert_same, random_integers
-from tests.targets import BACKENDS, needs_hopper, on_backends, run
+from tests.targets import IM2COL_BACKENDS, needs_hopper, run
+
+on_backends = functools.partial(targets.on_backends, native=False)
 
 DTYPES = [jnp.dtype(name) for name in ("int8", "uint8", "int32", "float16", "bfloat16", "float32")]
 
@@ -67,7 +69,7 @@ def test_drawn_geometry_for_every_pair_of_dtypes(backend, case):
     assert_same(actual, expected_patches(x.astype(dtype), kernel, pad_value=77, **options))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", IM2COL_BACKENDS)
 def test_values_are_moved_not_multiplied(backend):
     ones, large = np.ones((1, 4, 4, 1), np.float32), 2**24 + np.arange(1, 17, dtype=np.int32)
     ones[0, 0, 0] = np.inf
@@ -119,7 +121,7 @@ def test_col2im_is_the_exact_adjoint(seed):
     )
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", IM2COL_BACKENDS)
 def test_each_is_the_others_transpose_under_jvp_and_grad(backend):
     rng, options = np.random.default_rng(1), {"kernel_shape": 3, "padding": 1, "groups": 2}
     x, y = (rng.normal(size=s).astype(jnp.bfloat16) for s in [(1, 4, 3, 8), (1, 4, 3, 2, 36)])
@@ -144,7 +146,7 @@ def test_each_is_the_others_transpose_under_jvp_and_grad(backend):
     jax.tree.map(assert_same, run(backend, derivatives, x, y), expected)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", IM2COL_BACKENDS)
 def test_vmap_over_images_and_pad_values(backend):
     x, fills = random_integers(np.random.default_rng(2), (2, 2, 5, 4)), np.int8([-3, 9])
     mapped = jax.vmap(lambda x, fill: jb.im2col(x, 3, padding=2, pad_value=fill))
@@ -154,7 +156,7 @@ def test_vmap_over_images_and_pad_values(backend):
     assert_same(run(backend, mapped, x, fills), np.stack(expected))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", IM2COL_BACKENDS)
 def test_a_window_gives_its_region(backend):
     x = random_integers(np.random.default_rng(3), (3, 9, 7, 4))
     options = {"strides": (2, 1), "dilation": (1, 2), "padding": 4, "pad_value": 5}

@@ -64,7 +64,7 @@ def test_shard_map_over_images():
     assert_same(jax.jit(sharded)(X[0], jb.prepack(W[0])), oracle(X[0], W[0], 9, 10))
 
 
-@pytest.mark.parametrize("backend", ["xla", "mosaic_gpu", "mosaic_tpu"])
+@pytest.mark.parametrize("backend", ["xla", "native", "mosaic_gpu", "mosaic_tpu"])
 @pytest.mark.parametrize("shape", [(20, 3), (2, 5, 3), (1, 1, 17, 2), (2, 1, 2, 3, 4)])
 def test_packing_loses_nothing(backend, shape):
     w = random_integers(np.random.default_rng(1), shape, np.uint8)

@@ -1,0 +1,192 @@
+// Matmul and convolution. A task stages a block of patches, which stays in cache, and multiplies it
+// by the weights tile by tile.
+#pragma once
+
+#include <numeric>
+
+#include "output.h"
+#include "parallel.h"
+#include "weights.h"
+#include "windows.h"
+
+namespace jaxblock {
+
+// Six rows of kTileVectors accumulators leave just enough registers for the operands.
+constexpr int kTileRows = 6, kBlockRows = 96;
+// Blocks are whole tiles, and whole fours of rows for the output.
+constexpr int kRowMultiple = 12;
+// Half of a small second-level cache.
+constexpr int64_t kBlockBytes = 128 << 10;
+
+struct Tile {
+  const Staged* x;
+  int64_t pitch;
+  const int8_t* w;
+  int64_t steps;
+  const Ints* bias;
+};
+
+// acc is (vectors, kBlockRows).
+template <int Rows, int Vectors>
+__attribute__((noinline)) void multiply_rows(Tile t, Ints* acc, int64_t rows) {
+  for (; rows >= Rows; rows -= Rows, t.x += Rows * t.pitch, acc += Rows) {
+    Ints sums[Vectors][Rows];
+#pragma GCC unroll 24
+    for (int i = 0; i < Vectors * Rows; ++i) sums[i / Rows][i % Rows] = t.bias[i / Rows];
+#pragma GCC unroll 2
+    for (int64_t step = 0; step < t.steps; ++step) {
+      Ints w[Vectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v)
+        w[v] = load_weights(t.w + (v * t.steps + step) * kStepBytes);
+#pragma GCC unroll 6
+      for (int r = 0; r < Rows; ++r) {
+        const Ints x = Ints{} + load<int32_t>(t.x + r * t.pitch + step * kDepth);
+#pragma GCC unroll 4
+        for (int v = 0; v < Vectors; ++v) sums[v][r] = dot(sums[v][r], x, w[v]);
+      }
+    }
+#pragma GCC unroll 24
+    for (int i = 0; i < Vectors * Rows; ++i)
+      acc[i / Rows * kBlockRows + i % Rows] = sums[i / Rows][i % Rows];
+  }
+  if constexpr (Rows > 1)
+    if (rows) multiply_rows<Rows / 2, Vectors>(t, acc, rows);
+}
+
+template <int Vectors = kTileVectors>
+void multiply(const Tile& tile, Ints* acc, int64_t rows, int vectors) {
+  if (vectors == Vectors) return multiply_rows<kTileRows, Vectors>(tile, acc, rows);
+  if constexpr (Vectors > 1) multiply<Vectors - 1>(tile, acc, rows, vectors);
+}
+
+// Each row overshoots by up to a chunk, which the next copy overwrites.
+inline void stage_rows(Staged* to, int64_t pitch, const int8_t* from, int64_t step, int64_t rows,
+                       int64_t length) {
+  for (; rows; --rows, to += pitch, from += step) {
+    int64_t i = 0;
+    do stage(to + i, from + i);
+    while ((i += kChunk) < length);
+  }
+}
+
+// Writes one group's patches.
+__attribute__((noinline)) inline void stage_patches(const Windows& windows, int64_t first,
+                                                    int64_t rows, int64_t channel, int64_t channels,
+                                                    Staged* patches, int64_t pitch) {
+  const Axis& x = windows.axes[2];
+  const int64_t taps = windows.offsets.size(), *offsets = windows.offsets.data();
+  const int64_t adjacent = channels == windows.channels && x.dilation == 1 ? x.taps : 1;
+  windows.visit(
+      first, rows,
+      [=, step = windows.step](int64_t row, int64_t count, const int8_t* window) {
+        for (int64_t tap = 0; tap < taps; tap += adjacent)
+          stage_rows(patches + row * pitch + tap * channels, pitch, window + offsets[tap] + channel,
+                     step, count, adjacent * channels);
+      },
+      [=](int64_t row, int64_t tap, const int8_t* pixel) {
+        stage_rows(patches + row * pitch + tap * channels, 0, pixel + channel, 0, 1, channels);
+      });
+}
+
+// One problem, cut into tasks: for each block of rows and each group, some parts of the features.
+class Dense {
+ public:
+  Dense(const Windows& windows, const Weights& weights, const Output& output)
+      : windows_(windows),
+        weights_(weights),
+        output_(output),
+        channels_(windows.channels / weights.groups),
+        depth_(windows.offsets.size() * channels_),
+        steps_(ceil_div(depth_, kDepth)),
+        vectors_(output.columns.size() / weights.groups),
+        // An odd number of chunks keeps a tile's rows out of each other's cache sets.
+        pitch_(((ceil_div(depth_, kChunk) + 1) | 1) * kChunk) {}
+
+  void run(xla::ffi::ThreadPool& pool) const {
+    const int64_t count = windows_.count, groups = weights_.groups,
+                  row_bytes = pitch_ * sizeof(Staged);
+    // Few rows still have to stream all the weights, which takes as long as a whole tile.
+    const int64_t threads =
+        threads_for(pool, (count + kTileRows) * groups * vectors_ * kLanes * depth_);
+    const int64_t fitting =
+        std::clamp<int64_t>(kBlockBytes / row_bytes, 2 * kRowMultiple, kBlockRows);
+    const int64_t even = ceil_div(count, ceil_div(count, weights_.is_plain ? kBlockRows : fitting));
+    const int64_t block_rows = ceil_div(even, kRowMultiple) * kRowMultiple;
+    const int64_t blocks = ceil_div(count, block_rows) * groups;
+    const int64_t width = weights_.is_plain ? kStripVectors : kTileVectors;
+    const int64_t panels = ceil_div(vectors_, width);
+    const int64_t parts = std::min(panels, ceil_div(threads * kTasksPerThread, blocks));
+
+    std::vector<Scratch> scratches(threads);
+    for (Scratch& scratch : scratches) {
+      scratch.patches.reset(new Ints[ceil_div(block_rows * row_bytes, sizeof(Ints))]);
+      if (weights_.is_plain) scratch.strip.reset(new int8_t[kStripVectors * steps_ * kStepBytes]);
+    }
+    in_parallel(pool, threads, blocks * parts, [&](int64_t thread, int64_t task) {
+      Scratch& scratch = scratches[thread];
+      const int64_t block = task / parts, part = task % parts, first = block / groups * block_rows;
+      stage_block(scratch, first, std::min(block_rows, count - first), block % groups);
+      for (int64_t panel = panels * part / parts; panel < panels * (part + 1) / parts; ++panel)
+        solve_panel(scratch, panel * width, std::min(width, vectors_ - panel * width));
+    });
+  }
+
+ private:
+  // A thread's own memory, and which block it holds.
+  struct Scratch {
+    std::unique_ptr<Ints[]> patches;
+    std::unique_ptr<int8_t[]> strip;
+    int32_t patch_sums[kBlockRows];
+    int64_t first = -1, rows, group;
+
+    Staged* staged() const { return reinterpret_cast<Staged*>(patches.get()); }
+  };
+
+  void stage_block(Scratch& s, int64_t first, int64_t rows, int64_t group) const {
+    if (s.first == first && s.group == group) return;
+    s.first = first, s.rows = rows, s.group = group;
+    stage_patches(windows_, first, rows, group * channels_, channels_, s.staged(), pitch_);
+    for (int64_t r = 0; weights_.has_zero_point && r < rows; ++r) {
+      const Staged* patch = s.staged() + r * pitch_;
+      s.patch_sums[r] = std::accumulate(patch, patch + depth_, int32_t(-kStagedOffset * depth_));
+    }
+  }
+
+  // The staged block times `count` of its group's vectors of features.
+  void solve_panel(Scratch& s, int64_t vector, int64_t count) const {
+    vector += s.group * vectors_;
+    const Columns* columns = &output_.columns[vector];
+    const int8_t* w = s.strip.get();
+    Ints bias[kStripVectors], acc[kTileVectors * kBlockRows];
+    if (weights_.is_plain) {
+      const int64_t first = columns->first, features = output_.features;
+      pack_strip(weights_.values + first, features, depth_,
+                 std::min<int64_t>(kStripFeatures, features - first), s.strip.get(), bias);
+    } else {
+      w = weights_.values + vector * steps_ * kStepBytes;
+    }
+    for (int v = 0; v < count; ++v)
+      bias[v] = weights_.is_plain ? columns[v].bias - bias[v] : columns[v].bias;
+
+    for (int start = 0; start < count; start += kTileVectors) {
+      const int vectors = std::min<int>(kTileVectors, count - start);
+      const Tile tile{s.staged(), pitch_, w + start * steps_ * kStepBytes, steps_, bias + start};
+      multiply(tile, acc, s.rows, vectors);
+      for (int v = 0; v < vectors; ++v) {
+        Ints* sums = acc + v * kBlockRows;
+        for (int64_t r = 0; weights_.has_zero_point && r < s.rows; ++r)
+          sums[r] -= s.patch_sums[r] * columns[start + v].w_zero_point;
+        output_.write(columns[start + v], sums, s.first, s.rows);
+      }
+    }
+  }
+
+  const Windows& windows_;
+  const Weights& weights_;
+  const Output& output_;
+  const int64_t channels_, depth_, steps_, vectors_;  // Of one group.
+  const int64_t pitch_;                               // Between staged patches.
+};
+
+}  // namespace jaxblock

@@ -1,0 +1,159 @@
+// From accumulators to the result: the bias, the weights' zero point and the output stage.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "rounding.h"
+
+namespace jaxblock {
+
+// 32-bit values: one for all, or one each.
+struct Parameter {
+  const int32_t* values;
+  int64_t size;
+
+  // Lanes from `count` on hold the last value, so they never make a vector take a slower path.
+  Ints lanes(int64_t first, int count) const {
+    if (size == 1) return Ints{} + values[0];
+    if (count == kLanes) return load<Ints>(values + first);
+    Ints some = {};
+    for (int i = 0; i < kLanes; ++i) some[i] = values[first + std::min(i, count - 1)];
+    return some;
+  }
+};
+
+struct Parameters {
+  Parameter bias, w_zero_point, offset, low, high;
+  // A multiplier and a shift; a scale; a float64 scale's four words; or a scale and a row scale.
+  std::vector<Parameter> scaling;
+};
+
+// The parameters of one vector of features.
+struct Columns {
+  Ints bias, w_zero_point, offset, low, high, scaling[4];
+  int64_t first;
+  int count;
+  bool shifts_far;  // Whether every shift is at least 2.
+};
+
+class Output {
+ public:
+  // Each group's features start a new vector.
+  Output(void* result, int itemsize, bool is_unsigned, int64_t features, int64_t groups,
+         Formula formula, const Parameters& p)
+      : features(features),
+        result_(static_cast<char*>(result)),
+        itemsize_(itemsize),
+        is_unsigned_(is_unsigned),
+        pitch_(features * itemsize),
+        formula_(formula),
+        row_scale_(p.scaling.empty() ? Parameter{} : p.scaling.back()) {
+    const int64_t each = features / groups, levels = int64_t{1} << 8 * itemsize;
+    const Ints least = Ints{} + int32_t(is_unsigned ? 0 : -levels / 2);
+    const Ints most = least + int32_t(levels - 1);
+    columns.reserve(groups * ceil_div(each, kLanes));
+    for (int64_t end = each; end <= features; end += each)
+      for (int64_t first = end - each; first < end; first += kLanes) {
+        Columns& c = columns.emplace_back();
+        c.first = first;
+        c.count = std::min<int64_t>(kLanes, end - first);
+        auto lanes = [&](const Parameter& parameter) { return parameter.lanes(first, c.count); };
+        c.bias = lanes(p.bias), c.w_zero_point = lanes(p.w_zero_point);
+        c.offset = lanes(p.offset);
+        c.low = clamp(lanes(p.low), least, most), c.high = clamp(lanes(p.high), least, most);
+        const size_t by_column = p.scaling.size() - (formula == Formula::kDequantize);
+        for (size_t i = 0; i < by_column; ++i) c.scaling[i] = lanes(p.scaling[i]);
+        c.shifts_far = true;
+        for (int i = 0; i < kLanes; ++i) c.shifts_far &= c.scaling[1][i] >= 2;
+      }
+  }
+
+  // Writes `rows` rows of one vector of features, from row `first` on. `acc` includes the bias.
+  void write(const Columns& c, const Ints* acc, int64_t first, int64_t rows) const {
+    char* to = result_ + first * pitch_ + c.first * itemsize_;
+    auto unclamped = [&](auto formula) {
+      for (int64_t r = 0; r < rows; ++r) store_lanes(to + r * pitch_, formula(acc[r], r), c.count);
+    };
+    auto finish = [&](Ints offset, auto formula) {
+      const int64_t done = store_bytes(to, c, offset, acc, rows, formula);
+      for (int64_t r = done; r < rows; ++r) {
+        const Ints y = clamp(formula(acc[r]), c.low - offset, c.high - offset) + offset;
+        store_lanes(to + r * pitch_, y, c.count);
+      }
+    };
+    const Ints offset = c.offset, multiplier = c.scaling[0], shift = c.scaling[1];
+    const Floats scale = Floats(c.scaling[0]);
+
+    switch (formula_) {
+      case Formula::kNone:
+        return unclamped([](Ints x, int64_t) { return x; });
+      case Formula::kDouble:
+      case Formula::kDoubleUp:
+      case Formula::kSingle:
+        if (c.shifts_far) return finish(offset, scale_down(formula_, multiplier, shift));
+        if (formula_ != Formula::kSingle)
+          return finish(offset, scale_double(formula_, multiplier, shift));
+        return finish(offset, [=](Ints x) { return scale_single(x, multiplier, shift); });
+      case Formula::kFloor:
+        return finish(Ints{}, [=](Ints x) { return (x + offset) * multiplier >> shift; });
+      case Formula::kNearest:
+        return finish(Ints{},
+                      [=](Ints x) { return shift_ties_away((x + offset) * multiplier, shift); });
+      case Formula::kEven:
+        return finish(offset, [=](Ints x) { return round_ties_even(real(x) * scale); });
+      case Formula::kAway:
+        return finish(Ints{},
+                      [=](Ints x) { return round_ties_away(real(x) * scale + real(offset)); });
+      case Formula::kFloat64:
+        return finish(offset, [&](Ints x) { return scale_float64(x, c.scaling); });
+      case Formula::kDequantize:
+        return unclamped([&](Ints x, int64_t r) {
+          const int32_t* row_scale = row_scale_.values + (row_scale_.size > 1 ? first + r : 0);
+          return Ints(real(x) * (load<float>(row_scale) * scale));
+        });
+    }
+  }
+
+  const int64_t features;
+  std::vector<Columns> columns;
+
+ private:
+  // Finishes whole vectors of bytes four rows at a time, and returns how many rows that was.
+  template <typename F>
+  int64_t store_bytes(char* to, const Columns& c, Ints offset, const Ints* acc, int64_t rows,
+                      F formula) const {
+    if (c.count < kLanes || itemsize_ > 1) return 0;
+    // Unsigned bytes are worked out less 128.
+    const int excess = is_unsigned_ ? 128 : 0;
+    auto twice = [=](Ints x) { return narrow(x - excess, x - excess); };
+    const Shorts offsets = twice(offset), lows = twice(c.low), highs = twice(c.high);
+    const Bytes low = narrow(lows, lows), high = narrow(highs, highs);
+    const Bytes flip = Bytes{} + int8_t(excess);
+    const int64_t pitch = pitch_;
+    for (const Ints* end = acc + rows / 4 * 4; acc < end; acc += 4, to += 4 * pitch) {
+      const Shorts a = add_saturating(narrow(formula(acc[0]), formula(acc[1])), offsets);
+      const Shorts b = add_saturating(narrow(formula(acc[2]), formula(acc[3])), offsets);
+      store_rows(to, pitch, clamp(narrow(a, b), low, high) ^ flip);
+    }
+    return rows / 4 * 4;
+  }
+
+  void store_lanes(char* to, Ints y, int count) const {
+    if (count == kLanes && itemsize_ == 4) return store(to, y);
+    for (int i = 0; i < count; ++i) {
+      if (itemsize_ == 1) store<int8_t>(to + i, y[i]);
+      if (itemsize_ == 2) store<int16_t>(to + 2 * i, y[i]);
+      if (itemsize_ == 4) store<int32_t>(to + 4 * i, y[i]);
+    }
+  }
+
+  char* result_;
+  int itemsize_;
+  bool is_unsigned_;
+  int64_t pitch_;
+  Formula formula_;
+  Parameter row_scale_;
+};
+
+}  // namespace jaxblock

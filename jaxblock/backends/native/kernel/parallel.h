@@ -1,0 +1,42 @@
+// Shares tasks between the calling thread and XLA's thread pool.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <thread>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxblock {
+
+// Waking a thread takes about as long as this many multiply-adds.
+constexpr int64_t kWorkPerThread = 1 << 18;
+// Threads start late and run unevenly, which this many tasks for each even out.
+constexpr int64_t kTasksPerThread = 8;
+
+inline int64_t threads_for(xla::ffi::ThreadPool& pool, int64_t work) {
+  return std::max<int64_t>(1, std::min(pool.num_threads(), work / kWorkPerThread));
+}
+
+// Calls run(thread, task) for every task. The caller waits only for tasks that another thread has
+// begun, so a busy pool cannot deadlock it. `run` must not throw.
+template <typename Run>
+void in_parallel(xla::ffi::ThreadPool& pool, int64_t threads, int64_t tasks, const Run& run) {
+  struct Progress {
+    std::atomic<int64_t> next{0}, done{0};
+  };
+  // A thread that starts after the last task has ended touches nothing but this.
+  auto progress = std::make_shared<Progress>();
+  auto work = [progress, tasks, &run](int64_t thread) {
+    int64_t finished = 0;
+    for (int64_t task; (task = progress->next++) < tasks; ++finished) run(thread, task);
+    progress->done += finished;
+  };
+  for (int64_t thread = 1; thread < std::min(threads, tasks); ++thread)
+    pool.Schedule([work, thread] { work(thread); });
+  work(0);
+  while (progress->done < tasks) std::this_thread::yield();
+}
+
+}  // namespace jaxblock

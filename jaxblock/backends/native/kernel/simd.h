@@ -1,0 +1,174 @@
+// All that differs between instruction sets. The rest uses the compiler's generic vectors.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+
+namespace jaxblock {
+
+#ifdef JAXBLOCK_AVX512_VNNI
+// vpdpbusd adds four products of an unsigned and a signed byte, so pixels are staged plus 128.
+using Staged = uint8_t;
+using Register = __m512i;
+constexpr int kLanes = 16, kStagedOffset = 128, kTileVectors = 4;
+#define JAXBLOCK_MM(name) _mm512_##name
+#else
+// AVX2's product of bytes saturates its pairs to 16 bits, so both operands are widened instead.
+using Staged = int16_t;
+using Register = __m256i;
+constexpr int kLanes = 8, kStagedOffset = 0, kTileVectors = 2;
+#define JAXBLOCK_MM(name) _mm256_##name
+#endif
+
+// How many products one instruction adds to a lane.
+constexpr int kDepth = 4 / sizeof(Staged);
+// How many bytes `stage` and `widen` read.
+constexpr int kChunk = 2 * kLanes;
+
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Longs = int64_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
+
+template <typename T>
+T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <typename T>
+void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+template <typename Vector>
+Vector clamp(Vector x, Vector low, Vector high) {
+  x = x > low ? x : low;
+  return x < high ? x : high;
+}
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The two halves of a chunk's channels, or two vectors on their way to that.
+struct Halves {
+  Ints low, high;
+};
+
+// Pairs the elements of a and b. Within each 128 bits, `low` gets four pairs and `high` the rest.
+inline Halves interleave(Shorts a, Shorts b) {
+  return {Ints(JAXBLOCK_MM(unpacklo_epi16)(Register(a), Register(b))),
+          Ints(JAXBLOCK_MM(unpackhi_epi16)(Register(a), Register(b)))};
+}
+
+// 64 bits for each lane. Within each 128 bits, `low` has two lanes and `high` the other two.
+struct Wide {
+  Longs low, high;
+};
+
+inline Wide join(Ints low_words, Ints high_words) {
+  return {Longs(JAXBLOCK_MM(unpacklo_epi32)(Register(low_words), Register(high_words))),
+          Longs(JAXBLOCK_MM(unpackhi_epi32)(Register(low_words), Register(high_words)))};
+}
+
+inline Ints high_words(Wide x) {
+  return Ints(JAXBLOCK_MM(shuffle_ps)(Floats(x.low), Floats(x.high), 0b11'01'11'01));
+}
+
+// The product of the low words.
+inline Longs multiply_words(Longs a, Longs b) {
+  return Longs(JAXBLOCK_MM(mul_epi32)(Register(a), Register(b)));
+}
+
+// These narrow with saturation, taking 64 bits from a and b in turn.
+inline Shorts narrow(Ints a, Ints b) {
+  return Shorts(JAXBLOCK_MM(packs_epi32)(Register(a), Register(b)));
+}
+
+inline Bytes narrow(Shorts a, Shorts b) {
+  return Bytes(JAXBLOCK_MM(packs_epi16)(Register(a), Register(b)));
+}
+
+inline Shorts add_saturating(Shorts a, Shorts b) {
+  return Shorts(JAXBLOCK_MM(adds_epi16)(Register(a), Register(b)));
+}
+
+#ifdef JAXBLOCK_AVX512_VNNI
+
+inline Shorts widen(const int8_t* from) {
+  return Shorts(_mm512_cvtepi8_epi16(load<__m256i>(from)));
+}
+
+inline void stage(Staged* to, const int8_t* from) {
+  store(to, _mm256_xor_si256(load<__m256i>(from), _mm256_set1_epi8(-128)));
+}
+
+inline Ints load_weights(const int8_t* from) { return load<Ints>(from); }
+
+inline Ints dot(Ints acc, Ints x, Ints w) {
+  return Ints(_mm512_dpbusd_epi32(Register(acc), Register(x), Register(w)));
+}
+
+inline Ints dot_pairs(Ints acc, Ints x, Ints w) {
+  return Ints(_mm512_dpwssd_epi32(Register(acc), Register(x), Register(w)));
+}
+
+// Undoes the order that `interleave` leaves.
+inline Halves in_order(Halves h) {
+  Register a = Register(h.low), b = Register(h.high);
+  return {Ints(_mm512_permutex2var_epi64(a, Register(Longs{0, 1, 8, 9, 2, 3, 10, 11}), b)),
+          Ints(_mm512_permutex2var_epi64(a, Register(Longs{4, 5, 12, 13, 6, 7, 14, 15}), b))};
+}
+
+// Stores four vectors that were narrowed together, each as one row of bytes.
+inline void store_rows(char* to, int64_t pitch, Bytes x) {
+  const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  const Register rows = _mm512_permutexvar_epi32(Register(order), Register(x));
+  store(to, _mm512_castsi512_si128(rows));
+  store(to + pitch, _mm512_extracti32x4_epi32(rows, 1));
+  store(to + 2 * pitch, _mm512_extracti32x4_epi32(rows, 2));
+  store(to + 3 * pitch, _mm512_extracti32x4_epi32(rows, 3));
+}
+
+inline Longs by_sign(Longs x, Longs if_negative, Longs otherwise) {
+  return x < 0 ? if_negative : otherwise;
+}
+
+#else
+
+inline Shorts widen(const int8_t* from) {
+  return Shorts(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+}
+
+inline void stage(Staged* to, const int8_t* from) { store(to, widen(from)); }
+
+inline Ints load_weights(const int8_t* from) { return Ints(widen(from)); }
+
+inline Ints dot_pairs(Ints acc, Ints x, Ints w) {
+  return acc + Ints(_mm256_madd_epi16(Register(x), Register(w)));
+}
+
+inline Ints dot(Ints acc, Ints x, Ints w) { return dot_pairs(acc, x, w); }
+
+inline Halves in_order(Halves h) {
+  Register a = Register(h.low), b = Register(h.high);
+  return {Ints(_mm256_permute2x128_si256(a, b, 0x20)), Ints(_mm256_permute2x128_si256(a, b, 0x31))};
+}
+
+inline void store_rows(char* to, int64_t pitch, Bytes x) {
+  const Ints order = {0, 4, 1, 5, 2, 6, 3, 7};
+  const __m256d rows = __m256d(_mm256_permutevar8x32_epi32(Register(x), Register(order)));
+  store(to, rows[0]), store(to + pitch, rows[1]);
+  store(to + 2 * pitch, rows[2]), store(to + 3 * pitch, rows[3]);
+}
+
+inline Longs by_sign(Longs x, Longs if_negative, Longs otherwise) {
+  return Longs(_mm256_blendv_pd(__m256d(otherwise), __m256d(if_negative), __m256d(x)));
+}
+
+#endif
+
+}  // namespace jaxblock
