@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,9 @@ from jaxblock.ops import sharding
 from jaxblock.quantization import dequantize, quantize
 from jaxblock.tflite.fusion import fuse_adds
 from jaxblock.tflite.kernels import Kernel
+
+# The most that one activation should hold on a CPU.
+_CPU_ELEMENTS = 6 * 2**20
 
 
 @register("index", "name", "shape", "dtype", "scale", "zero_point")
@@ -169,24 +173,42 @@ def _evaluate(
     wanted: tuple[Tensor, ...],
     runs: int,
 ) -> tuple[jax.Array, ...]:
-    batch = rows_per_run(given[0])
-    filler = runs * batch - len(inputs[0])
-    values = {tensor.index: jnp.asarray(value)[None] for tensor, value in constants}
-    for tensor, x in zip(given, inputs, strict=True):
+    batch, parts = rows_per_run(given[0]), _count_parts(layers, inputs, runs)
+    each = -(-runs // parts)
+
+    def split(tensor: Tensor, x: jax.Array) -> jax.Array:
+        filler = parts * each * rows_per_run(tensor) - len(x)
         x = jnp.pad(x, [(0, filler)] + [(0, 0)] * (x.ndim - 1)) if filler else x
-        values[tensor.index] = x.reshape(runs, *tensor.shape)
-    for layer in fuse_adds(layers, given, wanted):
-        y = layer._kernel(*(values[tensor.index] for tensor in layer.inputs))
-        # XLA would otherwise recompute a layer inside each tap of the next, and merge the float
-        # factors of neighbouring layers.
-        values[layer.output.index] = lax.optimization_barrier(y)
+        return x.reshape(*(parts,) * (parts > 1), each, *tensor.shape)
 
-    def joined(tensor: Tensor) -> jax.Array:
-        y = jnp.broadcast_to(values[tensor.index], (runs, *tensor.shape))
-        y = y.reshape(runs * rows_per_run(tensor), *tensor.shape[1:])
-        return y[:-filler] if filler and rows_per_run(tensor) == batch else y
+    def run(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        values = {tensor.index: jnp.asarray(value)[None] for tensor, value in constants}
+        values |= {tensor.index: x for tensor, x in zip(given, arrays, strict=True)}
+        for layer in fuse_adds(layers, given, wanted):
+            y = layer._kernel(*(values[tensor.index] for tensor in layer.inputs))
+            # XLA would otherwise recompute a layer inside each tap of the next, and merge the
+            # float factors of neighbouring layers.
+            values[layer.output.index] = lax.optimization_barrier(y)
+        return [jnp.broadcast_to(values[t.index], (each, *t.shape)) for t in wanted]
 
-    return tuple(map(joined, wanted))
+    def joined(tensor: Tensor, y: jax.Array) -> jax.Array:
+        rows = rows_per_run(tensor)
+        y = y.reshape(parts * each * rows, *tensor.shape[1:])
+        return y[: len(inputs[0]) if rows == batch else runs * rows]
+
+    arrays = list(map(split, given, inputs))
+    return tuple(map(joined, wanted, lax.map(run, arrays) if parts > 1 else run(arrays)))
+
+
+def _count_parts(layers: Sequence[Layer], inputs: Sequence[jax.Array], runs: int) -> int:
+    """A CPU takes a large batch in parts, whose activations stay in its cache."""
+    device = target.current(inputs)
+    if device.kind != "cpu" or device.may_be_sharded:
+        return 1
+    largest = max((math.prod(layer.output.shape) for layer in layers), default=0)
+    least = max(1, -(-runs // max(1, _CPU_ELEMENTS // max(1, largest))))
+    # Parts are filled up to one size, and a few more of them may need less filling.
+    return min(range(least, 2 * least), key=lambda parts: -runs % parts)
 
 
 def _check_input(place: int, tensor: Tensor, x: Any) -> None:

@@ -47,6 +47,17 @@ def test_any_batch_size(model, count):
     assert_gives(model(REALS[:count], BYTES[:count]), count)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only CPUs take a batch in parts")
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_batch_in_parts_gives_the_same(batch, monkeypatch):
+    monkeypatch.setattr(jb.tflite.model, "_CPU_ELEMENTS", 40)
+    model = jb.tflite.load(network(batch).build())
+    inputs = [np.resize(x, (53, x.shape[1])) for x in (REALS, BYTES)]
+    assert "stablehlo.while" in jax.jit(model).lower(*inputs).as_text()
+    for actual, values in zip(model(*inputs), expected(), strict=True):
+        assert_same(actual, np.resize(values, (53, values.shape[1])))
+
+
 def test_jit_vmap_scan_and_shard_map(model):
     assert_gives(jax.jit(model)(REALS, BYTES))
     stacked = REALS.reshape(2, 3, 3), BYTES.reshape(2, 3, 1)
