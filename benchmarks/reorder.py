@@ -5,8 +5,8 @@
 On a CPU, oneDNN's libdnnl.so.3 must be on LD_LIBRARY_PATH.
 """
 
+import functools
 import itertools
-import math
 import statistics
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxblock as jb
-from benchmarks import reorder_onednn, timing
+from benchmarks import timing, turns
+from benchmarks.onednn import OneDNN
 
 ACTIVATIONS = ("nchw", "nhwc", "nChw8c", "nChw16c", "nChw32c")
 
@@ -87,30 +88,23 @@ def _beside_xla(cases: Iterator[tuple[jb.BlockedArray, str]]) -> None:
 
 
 def _beside_onednn(cases: Iterator[tuple[jb.BlockedArray, str]]) -> None:
-    onednn = reorder_onednn.OneDNN()
+    onednn = OneDNN()
     print(f"\n| dtype | dims | from | to | jaxblock µs | oneDNN {onednn.version} µs | ratio |")
     print("|---" * 7 + "|")
     ratios: dict[str, list[float]] = {}
     for b, target in cases:
         ours = _ours(target)
-        with onednn.reorder(b, target) as peer:
+        with onednn.session() as session:
+            peer = session.reorder(b, target)
             _check(np.array_equal(ours(b).to_buffer(), peer()), b, target)
-            # Other processes only ever add time, so each side keeps its best turn.
-            mine = theirs = math.inf
-            for _ in range(5):
-                mine = min(mine, _seconds(ours, b))
-                with onednn.turn():
-                    theirs = min(theirs, _seconds(peer))
+            calls: dict[str, Callable] = {"ours": functools.partial(ours, b), "oneDNN": peer}
+            mine, theirs = turns.best_seconds(calls, {"oneDNN": onednn.turn}).values()
         ratios.setdefault(b.dtype.name, []).append(mine / theirs)
         print(f"{_label(b, target)} {mine * 1e6:.0f} | {theirs * 1e6:.0f} | {mine / theirs:.2f} |")
     print()
     for name, values in {**ratios, "all": list(itertools.chain(*ratios.values()))}.items():
         mean = statistics.geometric_mean(values)
         print(f"Time over oneDNN's, {name}: geometric mean {mean:.2f}, worst {max(values):.2f}")
-
-
-def _seconds(function: Callable[..., object], *args: object) -> float:
-    return timing.median_seconds({"call": (function, args)}, rounds=1, repeats=15)["call"]
 
 
 def _label(b: jb.BlockedArray, target: str) -> str:
