@@ -54,7 +54,11 @@ def weight_layout(rank: int) -> str:
 def run(problem: Problem, sizes: Sizes, config: Config, interpret: bool) -> jax.Array:
     if not sizes.channels or not math.prod(sizes.out_shape):
         return _finish(jnp.zeros(sizes.out_shape, jnp.int32), problem, config)
-    problem = problem._replace(x=patches.pad(problem.x, sizes.geometry, problem.pad_value))
+    x = problem.x
+    if any(axis.padded > axis.size for axis in sizes.geometry):
+        # Whatever made x would be fused into the pad, whose loop a CPU does not vectorize.
+        x = lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
+    problem = problem._replace(x=patches.pad(x, sizes.geometry, problem.pad_value))
     sizes = dataclasses.replace(sizes, geometry=without_padding(sizes.geometry))
     # Bytes of temporaries per output pixel. Without a stage, the accumulators are the result.
     # Those of a depthwise filter never leave its one fused loop.
