@@ -159,7 +159,7 @@ def prepacked(parameters: Any) -> Any:
 
 
 def int8_network(steps: list[Step], quantization: Quantization) -> Callable[..., Any]:
-    """One jitted function of (parameters, float or int8 images), to the int8 features and the logits."""
+    """One jitted function of (parameters, float or int8 images), to int8 features and logits."""
 
     by_name = {step.name: step for step in steps}
     # The last convolution of a block runs together with the block's sum.

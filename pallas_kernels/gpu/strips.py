@@ -61,9 +61,9 @@ def load(
         for i, row in enumerate(rows):
             # The offset is an immediate, and the compiler merges the taps that read the same row.
             ptx = (
-                f"{{ .reg .pred p; .reg .b32 r; add.s32 r, $2, {row}; setp.lt.u32 p, r, {at.height};"
-                f" mov.b32 r, $3; @p ld.global.nc.b32 r, [$1 + {row * at.pitch * QUAD}];"
-                " mov.b32 $0, r; }"
+                f"{{ .reg .pred p; .reg .b32 r; add.s32 r, $2, {row};"
+                f" setp.lt.u32 p, r, {at.height}; mov.b32 r, $3;"
+                f" @p ld.global.nc.b32 r, [$1 + {row * at.pitch * QUAD}]; mov.b32 $0, r; }}"
             )
             registers[i] = instructions.from_word(instructions.asm(ptx, [address, top, word]), 8)
         return instructions.from_registers(registers, instructions.quads(length), dtype)

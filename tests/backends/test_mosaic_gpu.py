@@ -22,13 +22,15 @@ from tests.targets import ON_HOPPER, lower_for_gpu, needs_gpu_kernels, needs_hop
 
 pytestmark = needs_gpu_kernels
 
+PLAIN = forms.Form()
+
 
 def here(cases, interpreted):
     """All cases on the card, and a sample for the slow interpreter."""
     return cases if ON_HOPPER else sample(cases, interpreted)
 
 
-def force(monkeypatch, rows, n, k, consumers, team, resident, form=forms.Form()):
+def force(monkeypatch, rows, n, k, consumers, team, resident, form=PLAIN):
     """Three stages on few blocks, so that the ring wraps and every block has several turns."""
 
     def choose(layer, *_):
