@@ -1,16 +1,14 @@
 """The image as the kernels read it: padded, and split so that no tap needs a strided load.
 
 Mosaic's strided loads take bytes only for some channel counts. So the copy that pads the image also
-sorts its pixels by *phase*, their remainder by the stride, and drops the phases that no tap reads.
-What a tap reads for a box of outputs is then one dense slice of one phase.
+sorts its pixels by *phase*, their remainder by the stride, and drops those after the last that is
+read. What a tap reads for a box of outputs is then one dense slice of one phase.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -33,9 +31,13 @@ def arrange(
     ]
     edges = [(0, batch - len(x), 0), *edges, (0, -x.shape[-1] % channels, 0)]
     padded = lax.pad(x, pad_value.astype(x.dtype), edges)
-    strides = (1, *(axis.stride for axis in geometry), 1)
-    starts = itertools.product(*map(phases, geometry))
-    return jnp.stack([lax.slice(padded, (0, *at, 0), padded.shape, strides) for at in starts])
+    # Stacking strided slices would be simpler, but aborts XLA's TPU compiler on some shapes.
+    pairs = [n for axis, size in zip(geometry, pixels, strict=True) for n in (size, axis.stride)]
+    split = padded.reshape(batch, *pairs, -1)
+    last = split.ndim - 1
+    by_phase = split.transpose(*range(2, last, 2), 0, *range(1, last, 2), last)
+    wanted = by_phase[tuple(slice(phases(axis)) for axis in geometry)]
+    return lax.collapse(wanted, 0, len(geometry))
 
 
 def block_spec(
@@ -62,6 +64,6 @@ def read(
     phase, pixels = 0, []
     for axis, at, side in zip(geometry, tap, box[1:], strict=True):
         shift, remainder = divmod(at * axis.dilation, axis.stride)
-        phase = phase * len(phases(axis)) + phases(axis).index(remainder)
+        phase = phase * phases(axis) + remainder
         pixels.append(slice(shift, shift + side))
     return x_vmem[(phase, slice(None), *pixels, channels)]

@@ -104,9 +104,9 @@ def patch_bytes(tiles: PatchTiles, patches: Patches, itemsize: int) -> int:
     return 2 * _stored_bytes(source, itemsize) + 3 * _stored_bytes(result, itemsize)
 
 
-def phases(axis: Axis) -> list[int]:
-    """The remainders, by the stride, of the pixels that are read."""
-    return sorted({tap * axis.dilation % axis.stride for tap in range(axis.taps)})
+def phases(axis: Axis) -> int:
+    """One more than the largest remainder, by the stride, of a pixel that is read."""
+    return 1 + max(tap * axis.dilation % axis.stride for tap in range(axis.taps))
 
 
 def source_block(geometry: Geometry, box: Box) -> tuple[int, ...]:
@@ -115,7 +115,7 @@ def source_block(geometry: Geometry, box: Box) -> tuple[int, ...]:
     *outer, rows = (side + halo for side, halo in zip(box, halos, strict=True))
     if geometry and box[-1] < geometry[-1].out:
         rows = round_up(rows, PACKED_ROWS)
-    return (math.prod(len(phases(axis)) for axis in geometry), *outer, rows)
+    return (math.prod(map(phases, geometry)), *outer, rows)
 
 
 def counts(shape: Sequence[int], block: Sequence[int]) -> tuple[int, ...]:
