@@ -36,7 +36,7 @@ LAYERS = [
     (Layer(1, 64, 64, 56, 3), False),
     (Layer(1, 512, 512, 7, 3), False),
 ]
-CONTENDERS = 14
+CONTENDERS = 8
 
 _card: Any = None
 
@@ -61,7 +61,7 @@ def contenders(layer: Layer, adds: bool) -> tuple[Any, list[forms.Choice]]:
     for choice in forms.ranked(*choose.call_args.args):
         form, tiles = choice
         crew, shape = (tiles.consumers, tiles.team, tiles.resident), (form, tiles.rows, tiles.n)
-        if seen[crew] < 3 and seen[shape] < 4 and not seen[crew, shape]:
+        if seen[crew] < 2 and seen[shape] < 3 and not seen[crew, shape]:
             seen.update([crew, shape, (crew, shape)])
             found.append(choice)
     return choose.call_args.args, found[:CONTENDERS]

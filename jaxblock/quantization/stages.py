@@ -78,7 +78,7 @@ class _ToIntegers(OutputStage):
             max=None if high is None else checks.integers("max", high),
             dtype=checks.dtype_among("dtype", dtype, checks.INTEGER_DTYPES),
         )
-        bounds = [bound for bound in (self.min, self.max) if isinstance(bound, np.ndarray)]
+        bounds: Any = [bound for bound in (self.min, self.max) if isinstance(bound, np.ndarray)]
         if len(bounds) == 2 and np.any(bounds[0] > bounds[1]):
             raise ValueError(f"min must not exceed max, but min is {low} and max is {high}")
 

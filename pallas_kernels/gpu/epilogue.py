@@ -36,7 +36,10 @@ class Epilogue(NamedTuple):
     def branch(self, choice_gmem: Any, run: Callable[[Formula], None]) -> None:
         """Inside a kernel, runs `run` on the chosen formula."""
         branches = [functools.partial(run, formula) for formula in self.formulas]
-        return branches[0]() if choice_gmem is None else lax.switch(choice_gmem[0], branches)
+        if choice_gmem is None:
+            branches[0]()
+        else:
+            lax.switch(choice_gmem[0], branches)
 
 
 def arrange(operand: jax.Array, tiles: Tiles) -> jax.Array:

@@ -172,7 +172,8 @@ def _with_outputs(axis: Axis, count: int) -> Axis:
 def _cycles_around(layer: Gemm, form: Form, zero_point: bool) -> float:
     """The cycles of the kernels that a form needs beside the implicit GEMM."""
     gemm = problem(layer, form)
-    passes = []  # In bytes, each weighted by how far its kernel stays below the memory's speed.
+    # In bytes, each weighted by how far its kernel stays below the memory's speed.
+    passes: list[float] = []
     if form != Form():
         passes.append(4 * gemm.steps(1) * gemm.features)
     if form.rows:

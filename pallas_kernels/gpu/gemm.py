@@ -261,9 +261,9 @@ def _compute_tile(
         # The buffers alternate, so the next residual has a whole turn to arrive in.
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         _load_residual(
-            plan, gmem, smem, turn.following, turn.member, first_slot + (~turn.count & 1)
+            plan, gmem, smem, turn.following, turn.member, first_slot + (~turn.number & 1)
         )
-        first_slot += turn.count & 1
+        first_slot += turn.number & 1
         plgpu.barrier_wait(smem.residual_loaded.at[first_slot])
 
     @pl.when(box < math.prod(plan.counts))

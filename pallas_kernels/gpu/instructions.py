@@ -43,6 +43,13 @@ def multiply_add_high(
     return _each(ptx, a, b, high, low)
 
 
+def half_of_power(exponent: jax.Array, interpret: bool) -> jax.Array:
+    """`2**exponent >> 1`."""
+    if interpret:
+        return (1 << exponent) >> 1
+    return _each("shf.l.clamp.b32 $0, 0x80000000, 0, $1;", exponent)
+
+
 def with_sign_bit(bits: int, x: jax.Array, interpret: bool) -> jax.Array:
     """`bits`, with the top bit of x."""
     if interpret:

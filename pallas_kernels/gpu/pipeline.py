@@ -40,7 +40,7 @@ class Turn(NamedTuple):
     Attributes:
         item: The item.
         following: The consumer's next item, which may be past the last.
-        count: How many turns it has had before.
+        number: How many turns it has had before.
         consumer: Its place among the consumers.
         member: Its place in its team.
         each_step: To be called once, with a function (step, slot) that issues one step's wgmma.
@@ -48,7 +48,7 @@ class Turn(NamedTuple):
 
     item: jax.Array
     following: jax.Array
-    count: jax.Array
+    number: jax.Array
     consumer: jax.Array
     member: jax.Array
     each_step: Callable[[Callable[[jax.Array, jax.Array], None]], None]

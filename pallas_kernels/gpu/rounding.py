@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.fixed_point import INT32_MIN
 from pallas_kernels.gpu import instructions
 
 
@@ -19,10 +20,10 @@ def scale_down(
         double_up   nudge = 2**(30 + shift) + 2**30
         double      nudge = 2**(30 + shift) + 2**30 - (2**31 if x < 0 else 0)
     """
-    last = jnp.maximum(shift, 2 if rounding == "double" else 1) - 1
-    unit = 1 << last
+    last = jnp.maximum(shift - 1, int(rounding == "double"))
+    high = instructions.half_of_power(last, interpret)
     if rounding == "double":
-        high, low = (unit >> 1) + (x >> 31), instructions.with_sign_bit(2**30, x, interpret)
+        high, low = high + (x >> 31), instructions.with_sign_bit(2**30, x, interpret)
     else:
-        high, low = unit >> 1, (unit << 31) + (2**30 if rounding == "double_up" else 0)
+        low = (INT32_MIN << last) + (2**30 if rounding == "double_up" else 0)
     return instructions.multiply_add_high(x, multiplier, high, low, interpret) >> last

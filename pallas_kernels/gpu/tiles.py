@@ -144,24 +144,32 @@ def cycles(tiles: Tiles, gemm: Gemm) -> float:
 
     Its constants are fitted to `benchmarks/sweep_tiles.py` on an H100.
     """
-    rows = tiles.team * tiles.rows
+    rows, steps = tiles.team * tiles.rows, gemm.steps(tiles.k)
     multiply = rows * tiles.n * tiles.k / 4096
     # Each instruction reads 64 rows of the image and all of the weights from shared memory.
-    shared_memory = (rows // 64 * (64 + tiles.n) * tiles.k + tiles.stage_bytes) / 128
-    # The copy engine takes nearly as long over a short row as over one of 128 bytes.
-    fetch = tiles.stage_bytes / tiles.k * max(min(tiles.k, gemm.channels), 100) / 62
-    issue = 75 * (tiles.team + (not tiles.resident)) + 40
-    main = gemm.steps(tiles.k) * (max(multiply, 0.9 * shared_memory, fetch, issue) + 80)
-    output = tiles.rows * tiles.n / 6 + 4 * tiles.n + 260
-    stores = 3 * rows * tiles.n / tiles.store_columns(gemm.itemsize) * (1 + gemm.residual)
-    copies = gemm.steps(tiles.k) * fetch + stores
-    item = max(main, copies, (main + output) / tiles.teams, rows * tiles.n / 10)
+    shared_memory = (rows // 64 * (64 + tiles.n) * tiles.k + tiles.stage_bytes) / 175
+    # The copy engine takes as long over a short row as over one of 128 bytes.
+    fetch = 1.65 * tiles.stage_bytes / tiles.k
+    issue = 128 * (tiles.team + (not tiles.resident)) + 58
+    main = steps * _slowest(0.6 * multiply, shared_memory, fetch, issue, 1570 / tiles.stages)
+    if gemm.channels < tiles.k and not tiles.resident:  # Every block reads the same few lines.
+        main += 8 * steps * tiles.n * tiles.k / gemm.channels
+    output = tiles.rows * tiles.n * (1 + 0.9 * gemm.residual) / 11 + 4 * tiles.n
+    stores = 2 * rows * tiles.n / tiles.store_columns(gemm.itemsize) * (1 + gemm.residual)
+    alone = main + output + 170
+    item = _slowest(main + stores, tiles.team * output + steps * multiply, alone / tiles.teams)
 
     groups = -(-math.prod(box_counts(gemm.pixels, tiles.box)) // tiles.team)
     waves = -(-groups * -(-gemm.features // tiles.n) // tiles.blocks)
-    start = tiles.resident * gemm.steps(tiles.k) * tiles.n * tiles.k / 50
-    memory = (gemm.image_bytes + gemm.result_bytes * (1 + gemm.residual)) / BYTES_PER_CYCLE
-    return start + main + output + (((waves - 1) * item) ** 4 + memory**4) ** 0.25
+    start = tiles.resident * steps * tiles.n * tiles.k / 31
+    read = min(gemm.image_bytes, math.prod(gemm.pixels) * gemm.steps(1))
+    moved = read + gemm.steps(1) * gemm.features + gemm.result_bytes * (1 + gemm.residual)
+    return start + _slowest(alone + (waves - 1) * item, moved / BYTES_PER_CYCLE)
+
+
+def _slowest(*times: float) -> float:
+    """A smooth maximum: units that work side by side still get in each other's way."""
+    return sum(time**4 for time in times) ** 0.25
 
 
 def strip_rows(batch: int, geometry: Geometry, channels: int, cores: int) -> int:
