@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels.gpu import memory
 from pallas_kernels.gpu.tiles import Tiles, box_counts
 
 # formula(int32 accumulators, operands broadcast to their shape, the residual's bytes or None).
@@ -62,11 +62,15 @@ def whole_tiles(per_feature: jax.Array, tiles: Tiles) -> jax.Array:
     return jnp.pad(per_feature, [(0, 0)] * (per_feature.ndim - 1) + [(0, missing)])
 
 
-def load(operand_gmem: Any, box: jax.Array, column: jax.Array, shape: tuple[int, int]) -> jax.Array:
+def load(
+    operand_gmem: Any, box: jax.Array, column: jax.Array, shape: tuple[int, int], interpret: bool
+) -> jax.Array:
     """An arranged operand's values for one box, from one column on, broadcast to `shape`."""
     if operand_gmem.shape == (1,):
         return jnp.broadcast_to(operand_gmem[0], shape)
-    axis = 1 if len(operand_gmem.shape) == 1 else 0
-    part = operand_gmem.at[pl.ds(column, shape[1])] if axis else operand_gmem.at[box]
-    values = plgpu.load(part, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
-    return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, (axis,)), plgpu.Layout.WGMMA)
+    if len(operand_gmem.shape) == 1:
+        # Unlike `plgpu.load`, this tells the compiler that no store to shared memory interferes.
+        first = plgpu.broadcasted_iota(jnp.int32, (shape[0], 8), 1, layout=memory.WGMMA) + column
+        return memory.gather_rows(operand_gmem, first, shape[1], interpret)
+    values = plgpu.load(operand_gmem.at[box], layout=memory.WGMMA.reduce(1), optimized=False)
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, (0,)), memory.WGMMA)

@@ -245,7 +245,7 @@ def _compute_tile(
         first = _table_index(plan.geometry, tiles, corner, plan.grid[1] * tiles.n) + column
         start = memory.gather_rows(gmem.bias, first, tiles.n, plan.interpret)
     elif gmem.bias is not None:
-        start = epilogues.load(gmem.bias, box, column, shape)
+        start = epilogues.load(gmem.bias, box, column, shape, plan.interpret)
 
     def multiply(acc: Any, step: jax.Array, slot: jax.Array) -> None:
         w_smem = smem.w[1].at[step if tiles.resident else slot]
@@ -270,13 +270,13 @@ def _compute_tile(
     def _store() -> None:
         for chunk, at in enumerate(range(0, tiles.n, width)):
             slot = first_slot + chunk % buffers
-            load = functools.partial(
-                epilogues.load, box=box, column=column + at, shape=(tiles.rows, width)
-            )
-            residual = None if gmem.residual is None else smem.out[1][slot]
-            value = formula(acc[:, at : at + width], jax.tree.map(load, gmem.operands), residual)
-            if residual is None:
+            where = box, column + at, (tiles.rows, width), plan.interpret
+            if gmem.residual is None:
+                # Waiting here, and not just before the stores, lets those mix with the arithmetic.
                 plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
+            residual = None if gmem.residual is None else smem.out[1][slot]
+            operands = jax.tree.map(lambda ref, at=where: epilogues.load(ref, *at), gmem.operands)
+            value = formula(acc[:, at : at + width], operands, residual)
             target = out_gmem.at[tuple(plan.region(corner, column + at, width))]
             memory.store_box(value, smem.out, slot, target, plan.interpret)
 

@@ -43,11 +43,11 @@ def multiply_add_high(
     return _each(ptx, a, b, high, low)
 
 
-def half_of_power(exponent: jax.Array, interpret: bool) -> jax.Array:
-    """`2**exponent >> 1`."""
+def shift_with_half(x: jax.Array, shift: jax.Array, interpret: bool) -> jax.Array:
+    """`(x + 1/2) * 2**shift`, floored."""
     if interpret:
-        return (1 << exponent) >> 1
-    return _each("shf.l.clamp.b32 $0, 0x80000000, 0, $1;", exponent)
+        return (x << shift) + ((1 << shift) >> 1)
+    return _each("shf.l.clamp.b32 $0, 0x80000000, $1, $2;", x, shift)
 
 
 def with_sign_bit(bits: int, x: jax.Array, interpret: bool) -> jax.Array:

@@ -20,6 +20,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 from jax.typing import DTypeLike
 
+from pallas_kernels.gpu import instructions
+
 WGMMA = plgpu.Layout.WGMMA
 
 
@@ -93,16 +95,17 @@ def gather_rows(table_gmem: Any, first: jax.Array, columns: int, interpret: bool
 
     @plgpu.inline_mgpu(
         arg_types=(plgpu.RefType(), WGMMA),
-        return_type=plgpu.ShapeDtypeStruct(shape, jnp.int32, layout=WGMMA),
+        return_type=plgpu.ShapeDtypeStruct(shape, table_gmem.dtype, layout=WGMMA),
     )
     def gather(_: Any, table: Any, first: Any) -> Any:
         # A register holds two neighbouring columns, and its second index counts groups of eight.
         registers = np.empty(first.layout.registers_shape(shape), object)
+        kind = ir.VectorType.get([2], table.type.element_type)
         for row, group, *rest in np.ndindex(registers.shape):
             pair = first.registers[row, 0, *rest]
             start = arith.index_cast(ir.IndexType.get(), vector.extract(pair, [], [0]))
             at = arith.addi(start, mgpu.c(8 * group, start.type))
-            registers[row, group, *rest] = vector.load(pair.type, table, [at], alignment=8)
-        return mgpu.FragmentedArray(_registers=registers, _layout=first.layout, _is_signed=True)
+            registers[row, group, *rest] = vector.load(kind, table, [at], alignment=8)
+        return instructions.from_registers(registers, WGMMA, table_gmem.dtype)
 
     return gather(table_gmem, first)

@@ -8,11 +8,17 @@ from pallas_kernels.gpu import instructions
 
 
 def scale_down(
-    x: jax.Array, multiplier: jax.Array, shift: jax.Array, rounding: str, interpret: bool
+    x: jax.Array,
+    multiplier: jax.Array,
+    shift: jax.Array,
+    offset: jax.Array,
+    rounding: str,
+    interpret: bool,
 ) -> jax.Array:
-    """`fixed_point.scale_<rounding>` as one multiply-add and one shift, within 2**30 of zero.
+    """`fixed_point.scale_<rounding>` plus `offset`, as one multiply-add and one shift.
 
-    Wherever the multiplier is not zero, the shift must be at least 1, and for "double" at least 2.
+    Wherever the multiplier is not zero, the shift must be at least 2 for "double". For the others
+    it must be at least 1, and `abs(offset) << shift` below 2**31, since the offset joins the nudge.
 
     Flooring twice is flooring once, so each rounding is `(x * multiplier + nudge) >> (31 + shift)`:
 
@@ -21,9 +27,12 @@ def scale_down(
         double      nudge = 2**(30 + shift) + 2**30 - (2**31 if x < 0 else 0)
     """
     last = jnp.maximum(shift - 1, int(rounding == "double"))
-    high = instructions.half_of_power(last, interpret)
     if rounding == "double":
-        high, low = high + (x >> 31), instructions.with_sign_bit(2**30, x, interpret)
-    else:
-        low = (INT32_MIN << last) + (2**30 if rounding == "double_up" else 0)
+        high = instructions.shift_with_half(jnp.zeros_like(last), last, interpret) + (x >> 31)
+        low = instructions.with_sign_bit(2**30, x, interpret)
+        return (
+            instructions.multiply_add_high(x, multiplier, high, low, interpret) >> last
+        ) + offset
+    high = instructions.shift_with_half(offset, last, interpret)
+    low = (INT32_MIN << last) + (2**30 if rounding == "double_up" else 0)
     return instructions.multiply_add_high(x, multiplier, high, low, interpret) >> last

@@ -171,7 +171,7 @@ def test_the_fast_rounding_equals_the_formula_at_ties_and_extremes(
     rounding, dtype, least, shortcut
 ):
     rng = np.random.default_rng(2)
-    shift = np.maximum(np.repeat(np.arange(32), 8), 2 if shortcut == "double" else 1)
+    shift = np.clip(np.repeat(np.arange(32), 8), *((2, 31) if shortcut == "double" else (1, 24)))
     multiplier = np.where(np.arange(256) % 2, 2**30, rng.integers(0, 2**31, 256))
     multiplier[::8] = 2**31 - 1
     # Rows step through 64 neighbouring sums, around a tie of each column or an end of int32.
@@ -185,6 +185,15 @@ def test_the_fast_rounding_equals_the_formula_at_ties_and_extremes(
     layer = functools.partial(jb.qmatmul, bias=bias, output=stage)
     assert jb.explain(layer, a, b, interpret=True)[0].config.roundings == (shortcut,)
     assert_same(run("mosaic_gpu", layer, a, b), oracle(reference.matmul(a, b, bias=bias)))
+
+
+@pytest.mark.parametrize(
+    ("shifts", "shortcut"), [([1, 24], "double_up"), ([2, 25], "double"), ([1, 25], None)]
+)
+def test_a_shortcut_must_suit_every_channel(shifts, shortcut):
+    a, stage = np.ones((2, 2), np.int8), jb.FixedPoint(2**30, shifts, 100, min=100)
+    (plan,) = jb.explain(jb.qmatmul, a, a, output=stage, interpret=True)
+    assert plan.config.roundings == (shortcut,)
 
 
 def test_a_traced_stage_takes_the_formula_that_suits_its_values():

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxblock.quantization import FixedPoint, OutputStage, checks
 from jaxblock.quantization.addition import Addition
+from pallas_kernels.fixed_point import INT32_MAX
 
 
 def shortcuts(stage: OutputStage | None) -> tuple[str | None, ...]:
@@ -52,12 +53,15 @@ def _fastest(stage: FixedPoint, xp: Any) -> Any:
         stage.offset,
         np.int32(jnp.iinfo(stage.dtype).min) if stage.min is None else stage.min,
     )
-    shift = xp.where(multiplier == 0, 2, shift)
+    shift = xp.where((multiplier == 0) & (shift < 2), 2, shift)
+    upward = (shift >= 1) & (xp.abs(offset) <= INT32_MAX >> xp.maximum(shift, 0))
     if stage.rounding != "double":
-        return xp.min((shift >= 1).astype(np.int32))
+        return xp.min(upward.astype(np.int32))
     # After a ReLU, no negative sum shows which way its ties went.
-    upward = (low >= offset) & (shift >= 1)
-    return xp.min(xp.where(upward, np.int32(2), (shift >= 2).astype(np.int32)))
+    upward &= low >= offset
+    # A bit for each shortcut, so that one reduction, and so one kernel, judges both.
+    suits = (shift >= 2).astype(np.int32) + 2 * upward.astype(np.int32)
+    return xp.minimum(xp.bitwise_and.reduce(suits.ravel()), 2).astype(np.int32)
 
 
 def _formula(
@@ -77,7 +81,7 @@ def _formula(
         if addition is None:
             return y
     else:
-        y = scale_down(acc, stage.multiplier, stage.shift, rounding, interpret) + stage.offset
+        y = scale_down(acc, stage.multiplier, stage.shift, stage.offset, rounding, interpret)
         y = jnp.clip(y, *((stage.min, stage.max) if addition is None else stage._bounds()))
     if addition is not None:
         y = addition.unsaturated(y.astype(jnp.int32), residual.astype(jnp.int32), mul_high)
