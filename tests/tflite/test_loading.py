@@ -64,7 +64,7 @@ def test_one_message_lists_all_that_is_missing():
         (b"\x1c\0\0", "truncated"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><html></html>", "web page"),
-        (gzip.compress(b"model"), "gzip"),
+        (gzip.compress(b"model", mtime=0), "gzip"),
         (b"\x08\x07\x12\x07pytorch:\x00", "not a .tflite model"),
         (b"\xff\xff\xff\x7fTFL3", "truncated or damaged"),
     ],
