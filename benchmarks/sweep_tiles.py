@@ -60,8 +60,8 @@ def contenders(layer: Layer, adds: bool) -> tuple[Any, list[forms.Choice]]:
     found = []
     for choice in forms.ranked(*choose.call_args.args):
         form, tiles = choice
-        crew, shape = (tiles.consumers, tiles.team, tiles.resident), (form, tiles.rows, tiles.n)
-        if seen[crew] < 2 and seen[shape] < 3 and not seen[crew, shape]:
+        crew, shape = (tiles.team, tiles.resident), (form, tiles.rows, tiles.n)
+        if seen[crew] < 3 and seen[shape] < 3 and not seen[crew, shape]:
             seen.update([crew, shape, (crew, shape)])
             found.append(choice)
     return choose.call_args.args, found[:CONTENDERS]

@@ -1,4 +1,4 @@
-"""A persistent, warp-specialised pipeline: one warpgroup copies, and the others multiply.
+"""A persistent, warp-specialised pipeline: one warpgroup copies, and two multiply.
 
 The producer runs through a block's items of work and their steps, filling a ring of stages. It
 does not pause between items, so the next item's operands arrive during this one's output stage.
@@ -19,8 +19,8 @@ from pallas_kernels.gpu.tiles import Tiles
 
 BLOCK_AXIS, WARPGROUP_AXIS = "block", "warpgroup"
 
-# For each number of consumers, the producer's and a consumer's share of a lane's 512 registers.
-_REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
+# Three warpgroups share 512 registers a lane.
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 
 
 class Ring(NamedTuple):
@@ -127,11 +127,9 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
         item = block + turn * blocks
         work.compute(Turn(item, item + teams * blocks, own_turn, warpgroup, member, each_step))
 
-    producer_registers, consumer_registers = _REGISTERS[tiles.consumers]
-
     @pl.when(warpgroup == tiles.consumers)
     def _producer() -> None:
-        plgpu.set_max_registers(producer_registers, action="decrease")
+        plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
         work.preload(block)
         repeat(turns)(produce)
         # Barriers must end with no phase unseen.
@@ -140,7 +138,7 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
 
     @pl.when(warpgroup < tiles.consumers)
     def _consumer() -> None:
-        plgpu.set_max_registers(consumer_registers, action="increase")
+        plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
         work.prepare(block + team * blocks, warpgroup, member)
         repeat(divide(turns - team + teams - 1, teams)[0])(consume)
         plgpu.wait_smem_to_gmem(0)

@@ -12,19 +12,11 @@ ALIGNMENT = 16  # The copy engine moves rows that start on multiples of this man
 MAX_COPY_RANK = 5
 THREADS, QUAD = 128, 4  # A stencil's block, and the channels that each of its threads takes.
 MAX_STENCIL_TAPS = 49
-BYTES_PER_CYCLE = 1650  # To and from device memory.
+BYTES_PER_CYCLE = 1830  # To and from device memory.
 
 _SMEM_BYTES = 225 * 1024  # Of 227 KiB; Pallas keeps the rest for barriers.
 _MAX_STAGES = 12
-_MAX_BARRIERS = 32  # In one array.
-# (consumers, team, the accumulators that a consumer's registers hold).
-_CREWS = [
-    (2, 1, 128 * 128),
-    (2, 2, 128 * 128),
-    (3, 1, 64 * 128),
-    (4, 1, 64 * 128),
-    (4, 2, 64 * 128),
-]
+_MAX_ACCUMULATORS = 128 * 128  # 128 registers in each of a warpgroup's threads.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,9 +61,10 @@ class Tiles:
         n: 32, 64, 128 or 256.
         k: 32, 64 or 128.
         stages: How many steps' operands shared memory holds.
-        consumers: The warpgroups that multiply; one more feeds them. A single one feeds itself.
-        team: How many consumers work in step on neighbouring boxes and share the weights, which
-            saves bandwidth. Teams take turns, so one's output stage hides behind another's work.
+        consumers: The warpgroups that multiply: two, which a third feeds, or one that feeds itself.
+        team: If 2, the consumers work in step on neighbouring boxes and share the weights, which
+            saves bandwidth. If 1 they take turns, so that one's output stage hides behind the
+            other's multiplies.
         resident: Whether a block keeps to one tile of features, and loads its weights only once.
         blocks: The most thread blocks to launch: one per multiprocessor. Each loops over tiles.
     """
@@ -119,15 +112,19 @@ def box_counts(pixels: tuple[int, ...], box: tuple[int, ...]) -> tuple[int, ...]
 def candidates(gemm: Gemm, cores: int) -> Iterator[Tiles]:
     """Every tile shape that fits registers, each with as many stages as fit shared memory."""
     shapes = itertools.product((128, 64, 256), (128, 64, 256, 32), (128, 64, 32))
-    for (rows, n, k), crew, resident in itertools.product(shapes, _CREWS, (False, True)):
+    for (rows, n, k), team, resident in itertools.product(shapes, (1, 2), (False, True)):
         columns = -(-gemm.features // n)
         # A residual tile is one copy, of rows of at most 128 bytes.
-        if rows * n > crew[2] or (gemm.residual and n > 128) or (resident and columns > cores):
+        if (
+            rows * n > _MAX_ACCUMULATORS
+            or (gemm.residual and n > 128)
+            or (resident and columns > cores)
+        ):
             continue
         blocks = cores - cores % columns if resident else cores
-        tiles = Tiles(best_box(gemm.pixels, rows), n, k, 0, *crew[:2], resident, blocks)
+        tiles = Tiles(best_box(gemm.pixels, rows), n, k, 0, 2, team, resident, blocks)
         fitting = (_SMEM_BYTES - tiles.fixed_bytes(gemm)) // tiles.stage_bytes
-        if (stages := min(fitting, _MAX_STAGES, _MAX_BARRIERS // tiles.teams)) >= 3:
+        if (stages := min(fitting, _MAX_STAGES)) >= 3:
             yield dataclasses.replace(tiles, stages=stages)
 
 
@@ -145,26 +142,29 @@ def cycles(tiles: Tiles, gemm: Gemm) -> float:
     Its constants are fitted to `benchmarks/sweep_tiles.py` on an H100.
     """
     rows, steps = tiles.team * tiles.rows, gemm.steps(tiles.k)
+    weight_bytes = gemm.steps(1) * gemm.features
     multiply = rows * tiles.n * tiles.k / 4096
     # Each instruction reads 64 rows of the image and all of the weights from shared memory.
-    shared_memory = (rows // 64 * (64 + tiles.n) * tiles.k + tiles.stage_bytes) / 175
-    # The copy engine takes as long over a short row as over one of 128 bytes.
-    fetch = 1.65 * tiles.stage_bytes / tiles.k
-    issue = 128 * (tiles.team + (not tiles.resident)) + 58
-    main = steps * _slowest(0.6 * multiply, shared_memory, fetch, issue, 1570 / tiles.stages)
-    if gemm.channels < tiles.k and not tiles.resident:  # Every block reads the same few lines.
-        main += 8 * steps * tiles.n * tiles.k / gemm.channels
-    output = tiles.rows * tiles.n * (1 + 0.9 * gemm.residual) / 11 + 4 * tiles.n
-    stores = 2 * rows * tiles.n / tiles.store_columns(gemm.itemsize) * (1 + gemm.residual)
-    alone = main + output + 170
-    item = _slowest(main + stores, tiles.team * output + steps * multiply, alone / tiles.teams)
+    shared_memory = (rows // 64 * (64 + tiles.n) * tiles.k + tiles.stage_bytes) / 205
+    # A short row takes the copy engine as long as one of 128 bytes. Large weights strain L2.
+    fetch = tiles.stage_bytes / tiles.k * (1.47 + 0.54 * min(weight_bytes / 2**24, 1))
+    issue = 144 * (tiles.team + (not tiles.resident)) + 48
+    main = steps * _slowest(0.85 * multiply, shared_memory, fetch, issue, 760 / tiles.stages)
+    if gemm.channels % tiles.k and not tiles.resident:  # Copies that overhang their rows are slow.
+        main += 1.6 * gemm.steps(gemm.channels) * tiles.n
+    output = tiles.rows * tiles.n * (1 + 0.75 * gemm.residual) / 5.5 + 4 * tiles.n + 220
+    stores = 2.5 * rows * tiles.n / tiles.store_columns(gemm.itemsize) * (1 + gemm.residual)
+    arithmetic = steps * multiply + 1.1 * output
+    item = _slowest(
+        main + stores, arithmetic if tiles.team > 1 else 0.68 * steps * multiply + 0.59 * output
+    )
 
     groups = -(-math.prod(box_counts(gemm.pixels, tiles.box)) // tiles.team)
     waves = -(-groups * -(-gemm.features // tiles.n) // tiles.blocks)
-    start = tiles.resident * steps * tiles.n * tiles.k / 31
+    start = tiles.resident * steps * tiles.n * tiles.k / 19
     read = min(gemm.image_bytes, math.prod(gemm.pixels) * gemm.steps(1))
-    moved = read + gemm.steps(1) * gemm.features + gemm.result_bytes * (1 + gemm.residual)
-    return start + _slowest(alone + (waves - 1) * item, moved / BYTES_PER_CYCLE)
+    moved = read + weight_bytes + gemm.result_bytes * (1 + gemm.residual)
+    return start + _slowest(main + 1.4 * output + (waves - 1) * item, moved / BYTES_PER_CYCLE)
 
 
 def _slowest(*times: float) -> float:

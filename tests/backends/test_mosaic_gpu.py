@@ -48,9 +48,8 @@ TILES = [
     (64, 256, 64, 2, 2, True),
     (256, 64, 64, 2, 1, False),
     (128, 128, 32, 2, 1, False),
-    (128, 64, 64, 3, 1, True),
-    (64, 64, 32, 4, 2, False),
-    (64, 128, 64, 4, 1, True),
+    (128, 64, 64, 2, 2, True),
+    (64, 128, 64, 2, 1, True),
 ]
 
 
@@ -140,7 +139,7 @@ def test_forms_change_no_value(case, monkeypatch):
 
 
 @pytest.mark.skipif(ON_HOPPER, reason="the card does not interpret")
-@pytest.mark.parametrize("crew", [(2, 2, False), (3, 1, True)], ids=str)
+@pytest.mark.parametrize("crew", [(2, 2, False), (2, 1, True)], ids=str)
 def test_the_pipeline_has_no_race(crew, monkeypatch, capfd):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
