@@ -67,6 +67,29 @@ def test_work_that_threads_share(x_shape, w_shape, groups):
     check(np.random.default_rng(1), x_shape, w_shape, "double", groups=groups, padding="SAME")
 
 
+@pytest.mark.parametrize(
+    ("x_shape", "features", "kind", "options"),
+    [
+        ((2, 7, 9, 18), 21, "dequantize", {"padding": 1}),
+        ((1, 5, 151, 16), 8, "none", {}),
+        ((9, 2, 3, 300), 33, "even", {"padding": [(2, 0), (3, 1)]}),
+        ((2, 3, 6, 5, 34), 16, "single", {"padding": 1, "strides": (2, 1, 1)}),
+    ],
+    ids=["odd", "long lines", "mostly padding", "3-D"],
+)
+def test_ragged_3x3_filters_which_avx2_transforms(x_shape, features, kind, options):
+    w_shape = (1, 3, 3, x_shape[-1], features)[-len(x_shape) :]
+    check(np.random.default_rng(features), x_shape, w_shape, kind, **options)
+
+
+@pytest.mark.parametrize("channels", [1826, 1828])
+def test_the_largest_3x3_sums_on_either_side_of_the_transforms_limit(channels):
+    x, w = np.full((1, 8, 8, channels), -128, np.int8), np.full((3, 3, channels, 2), 127, np.int8)
+    w[..., 1] = -128
+    actual = run("native", lambda x, w: jb.qconv(x, w, w_zero_point=[-128, 127]), x, jb.prepack(w))
+    assert_same(actual, np.tile(np.int32([-1, 1]) * 9 * channels * 128 * 255, (1, 6, 6, 1)))
+
+
 def edge_stages(rng, acc):
     """Parameters for each column. Most bring it to within a byte, and many exactly to a tie."""
     count, magnitude = len(acc), np.maximum(np.abs(acc.astype(np.float64)), 1)

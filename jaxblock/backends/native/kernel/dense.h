@@ -6,59 +6,17 @@
 
 #include "output.h"
 #include "parallel.h"
+#include "tiles.h"
 #include "weights.h"
 #include "windows.h"
 
 namespace jaxblock {
 
-// Six rows of kTileVectors accumulators leave just enough registers for the operands.
-constexpr int kTileRows = 6, kBlockRows = 96;
+constexpr int kBlockRows = 96;
 // Blocks are whole tiles, and whole fours of rows for the output.
 constexpr int kRowMultiple = 12;
-// Half of a small second-level cache.
+// A quarter of a small second-level cache.
 constexpr int64_t kBlockBytes = 128 << 10;
-
-struct Tile {
-  const Staged* x;
-  int64_t pitch;
-  const int8_t* w;
-  int64_t steps;
-  const Ints* bias;
-};
-
-// acc is (vectors, kBlockRows).
-template <int Rows, int Vectors>
-__attribute__((noinline)) void multiply_rows(Tile t, Ints* acc, int64_t rows) {
-  for (; rows >= Rows; rows -= Rows, t.x += Rows * t.pitch, acc += Rows) {
-    Ints sums[Vectors][Rows];
-#pragma GCC unroll 24
-    for (int i = 0; i < Vectors * Rows; ++i) sums[i / Rows][i % Rows] = t.bias[i / Rows];
-#pragma GCC unroll 2
-    for (int64_t step = 0; step < t.steps; ++step) {
-      Ints w[Vectors];
-#pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v)
-        w[v] = load_weights(t.w + (v * t.steps + step) * kStepBytes);
-#pragma GCC unroll 6
-      for (int r = 0; r < Rows; ++r) {
-        const Ints x = Ints{} + load<int32_t>(t.x + r * t.pitch + step * kDepth);
-#pragma GCC unroll 4
-        for (int v = 0; v < Vectors; ++v) sums[v][r] = dot(sums[v][r], x, w[v]);
-      }
-    }
-#pragma GCC unroll 24
-    for (int i = 0; i < Vectors * Rows; ++i)
-      acc[i / Rows * kBlockRows + i % Rows] = sums[i / Rows][i % Rows];
-  }
-  if constexpr (Rows > 1)
-    if (rows) multiply_rows<Rows / 2, Vectors>(t, acc, rows);
-}
-
-template <int Vectors = kTileVectors>
-void multiply(const Tile& tile, Ints* acc, int64_t rows, int vectors) {
-  if (vectors == Vectors) return multiply_rows<kTileRows, Vectors>(tile, acc, rows);
-  if constexpr (Vectors > 1) multiply<Vectors - 1>(tile, acc, rows, vectors);
-}
 
 // Each row overshoots by up to a chunk, which the next copy overwrites.
 inline void stage_rows(Staged* to, int64_t pitch, const int8_t* from, int64_t step, int64_t rows,
@@ -89,7 +47,7 @@ __attribute__((noinline)) inline void stage_patches(const Windows& windows, int6
       });
 }
 
-// One problem, cut into tasks: for each block of rows and each group, some parts of the features.
+// A block is some rows of one group, and a panel some vectors of that group's features.
 class Dense {
  public:
   Dense(const Windows& windows, const Weights& weights, const Output& output)
@@ -100,36 +58,32 @@ class Dense {
         depth_(windows.offsets.size() * channels_),
         steps_(ceil_div(depth_, kDepth)),
         vectors_(output.columns.size() / weights.groups),
-        // An odd number of chunks keeps a tile's rows out of each other's cache sets.
+        // Room to overshoot. An odd number of chunks keeps rows out of each other's cache sets.
         pitch_(((ceil_div(depth_, kChunk) + 1) | 1) * kChunk) {}
 
   void run(xla::ffi::ThreadPool& pool) const {
-    const int64_t count = windows_.count, groups = weights_.groups,
-                  row_bytes = pitch_ * sizeof(Staged);
+    const int64_t count = windows_.count, groups = weights_.groups;
     // Few rows still have to stream all the weights, which takes as long as a whole tile.
-    const int64_t threads =
-        threads_for(pool, (count + kTileRows) * groups * vectors_ * kLanes * depth_);
-    const int64_t fitting =
-        std::clamp<int64_t>(kBlockBytes / row_bytes, 2 * kRowMultiple, kBlockRows);
-    const int64_t even = ceil_div(count, ceil_div(count, weights_.is_plain ? kBlockRows : fitting));
-    const int64_t block_rows = ceil_div(even, kRowMultiple) * kRowMultiple;
+    const int64_t work = (count + kTileRows) * groups * vectors_ * kLanes * depth_;
+    const int64_t threads = threads_for(pool, work), row_bytes = pitch_ * sizeof(Staged);
+    // Each block packs plain weights anew.
+    const int64_t fitting = weights_.is_plain ? kBlockRows : kBlockBytes / row_bytes;
+    const int64_t most = std::clamp<int64_t>(fitting, 2 * kRowMultiple, kBlockRows);
+    const int64_t block_rows = even_size(count, most, kRowMultiple);
     const int64_t blocks = ceil_div(count, block_rows) * groups;
     const int64_t width = weights_.is_plain ? kStripVectors : kTileVectors;
-    const int64_t panels = ceil_div(vectors_, width);
-    const int64_t parts = std::min(panels, ceil_div(threads * kTasksPerThread, blocks));
 
     std::vector<Scratch> scratches(threads);
     for (Scratch& scratch : scratches) {
       scratch.patches.reset(new Ints[ceil_div(block_rows * row_bytes, sizeof(Ints))]);
-      if (weights_.is_plain) scratch.strip.reset(new int8_t[kStripVectors * steps_ * kStepBytes]);
+      if (weights_.is_plain) scratch.strip.reset(new int8_t[kStripVectors * steps_ * kStep]);
     }
-    in_parallel(pool, threads, blocks * parts, [&](int64_t thread, int64_t task) {
-      Scratch& scratch = scratches[thread];
-      const int64_t block = task / parts, part = task % parts, first = block / groups * block_rows;
-      stage_block(scratch, first, std::min(block_rows, count - first), block % groups);
-      for (int64_t panel = panels * part / parts; panel < panels * (part + 1) / parts; ++panel)
-        solve_panel(scratch, panel * width, std::min(width, vectors_ - panel * width));
-    });
+    auto solve = [&](int64_t thread, int64_t block, int64_t panel) {
+      const int64_t first = block / groups * block_rows;
+      stage_block(scratches[thread], first, std::min(block_rows, count - first), block % groups);
+      solve_panel(scratches[thread], panel * width, std::min(width, vectors_ - panel * width));
+    };
+    for_each_panel(pool, threads, blocks, ceil_div(vectors_, width), solve);
   }
 
  private:
@@ -164,15 +118,16 @@ class Dense {
       pack_strip(weights_.values + first, features, depth_,
                  std::min<int64_t>(kStripFeatures, features - first), s.strip.get(), bias);
     } else {
-      w = weights_.values + vector * steps_ * kStepBytes;
+      w = weights_.values + vector * steps_ * kStep;
     }
     for (int v = 0; v < count; ++v)
       bias[v] = weights_.is_plain ? columns[v].bias - bias[v] : columns[v].bias;
 
     for (int start = 0; start < count; start += kTileVectors) {
       const int vectors = std::min<int>(kTileVectors, count - start);
-      const Tile tile{s.staged(), pitch_, w + start * steps_ * kStepBytes, steps_, bias + start};
-      multiply(tile, acc, s.rows, vectors);
+      const Product<int8_t> product{s.staged(), pitch_, w + start * steps_ * kStep, steps_,
+                                    bias + start};
+      multiply(product, acc, kBlockRows, s.rows, vectors);
       for (int v = 0; v < vectors; ++v) {
         Ints* sums = acc + v * kBlockRows;
         for (int64_t r = 0; weights_.has_zero_point && r < s.rows; ++r)

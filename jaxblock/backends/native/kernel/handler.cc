@@ -3,6 +3,9 @@
 
 #include "dense.h"
 #include "depthwise.h"
+#ifdef JAXBLOCK_AVX2
+#include "winograd.h"
+#endif
 
 namespace jaxblock {
 namespace {
@@ -27,16 +30,21 @@ ffi::Error convolve(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer w,
   const int64_t features = result->dimensions().back(), channels = x.dimensions().back();
   const int64_t batch =
       result->element_count() / (axes[0].out * axes[1].out * axes[2].out * features);
-  const Windows windows(x.typed_data<int8_t>(), batch, axes, channels, pad_value);
+  auto windows = [&](std::array<Axis, 3> axes) {
+    return Windows(x.typed_data<int8_t>(), batch, axes, channels, pad_value);
+  };
   const ffi::DataType type = result->element_type();
   const Output output(result->untyped_data(), ffi::ByteWidth(type), type == ffi::U8, features,
                       groups, Formula(formula), parameters);
 
-  const int8_t* weights = w.typed_data<int8_t>();
-  if (is_depthwise)
-    depthwise(pool, windows, weights, output);
+  const Weights weights{w.typed_data<int8_t>(), groups, is_plain, has_w_zero_point};
+  if (is_depthwise) depthwise(pool, windows(axes), weights.values, output);
+#ifdef JAXBLOCK_AVX2
+  else if (Winograd::suits(axes, batch, channels, weights))
+    Winograd(windows(Winograd::window_axes(axes)), axes, weights.values, output).run(pool);
+#endif
   else
-    Dense(windows, {weights, groups, is_plain, has_w_zero_point}, output).run(pool);
+    Dense(windows(axes), weights, output).run(pool);
   return ffi::Error::Success();
 } catch (const std::bad_alloc&) {
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jaxblock's CPU kernel is out of memory");

@@ -76,8 +76,9 @@ class Output {
       for (int64_t r = 0; r < rows; ++r) store_lanes(to + r * pitch_, formula(acc[r], r), c.count);
     };
     auto finish = [&](Ints offset, auto formula) {
-      const int64_t done = store_bytes(to, c, offset, acc, rows, formula);
-      for (int64_t r = done; r < rows; ++r) {
+      if (c.count == kLanes && itemsize_ == 1 && rows >= 4)
+        return store_bytes(to, c, offset, acc, rows, formula);
+      for (int64_t r = 0; r < rows; ++r) {
         const Ints y = clamp(formula(acc[r]), c.low - offset, c.high - offset) + offset;
         store_lanes(to + r * pitch_, y, c.count);
       }
@@ -119,11 +120,10 @@ class Output {
   std::vector<Columns> columns;
 
  private:
-  // Finishes whole vectors of bytes four rows at a time, and returns how many rows that was.
+  // Finishes whole vectors of bytes four rows at a time. The last four may overlap.
   template <typename F>
-  int64_t store_bytes(char* to, const Columns& c, Ints offset, const Ints* acc, int64_t rows,
-                      F formula) const {
-    if (c.count < kLanes || itemsize_ > 1) return 0;
+  void store_bytes(char* to, const Columns& c, Ints offset, const Ints* acc, int64_t rows,
+                   F formula) const {
     // Unsigned bytes are worked out less 128.
     const int excess = is_unsigned_ ? 128 : 0;
     auto twice = [=](Ints x) { return narrow(x - excess, x - excess); };
@@ -131,12 +131,12 @@ class Output {
     const Bytes low = narrow(lows, lows), high = narrow(highs, highs);
     const Bytes flip = Bytes{} + int8_t(excess);
     const int64_t pitch = pitch_;
-    for (const Ints* end = acc + rows / 4 * 4; acc < end; acc += 4, to += 4 * pitch) {
-      const Shorts a = add_saturating(narrow(formula(acc[0]), formula(acc[1])), offsets);
-      const Shorts b = add_saturating(narrow(formula(acc[2]), formula(acc[3])), offsets);
-      store_rows(to, pitch, clamp(narrow(a, b), low, high) ^ flip);
+    for (int64_t next = 0; next < rows; next += 4) {
+      const int64_t r = std::min(next, rows - 4);
+      const Shorts a = add_saturating(narrow(formula(acc[r]), formula(acc[r + 1])), offsets);
+      const Shorts b = add_saturating(narrow(formula(acc[r + 2]), formula(acc[r + 3])), offsets);
+      store_rows(to + r * pitch, pitch, clamp(narrow(a, b), low, high) ^ flip);
     }
-    return rows / 4 * 4;
   }
 
   void store_lanes(char* to, Ints y, int count) const {

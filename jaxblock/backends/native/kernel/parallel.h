@@ -6,6 +6,7 @@
 #include <memory>
 #include <thread>
 
+#include "simd.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxblock {
@@ -37,6 +38,25 @@ void in_parallel(xla::ffi::ThreadPool& pool, int64_t threads, int64_t tasks, con
     pool.Schedule([work, thread] { work(thread); });
   work(0);
   while (progress->done < tasks) std::this_thread::yield();
+}
+
+// The size, a multiple of `unit`, of the fewest near-equal blocks of about `most` that hold
+// `count`.
+constexpr int64_t even_size(int64_t count, int64_t most, int64_t unit) {
+  return ceil_div(ceil_div(count, ceil_div(count, most)), unit) * unit;
+}
+
+// Calls run(thread, block, panel) for every pair. Each thread that works on a block has to stage
+// it, so a block's panels are shared out only if there are few blocks.
+template <typename Run>
+void for_each_panel(xla::ffi::ThreadPool& pool, int64_t threads, int64_t blocks, int64_t panels,
+                    const Run& run) {
+  const int64_t parts = std::min(panels, ceil_div(threads * kTasksPerThread, blocks));
+  in_parallel(pool, threads, blocks * parts, [&](int64_t thread, int64_t task) {
+    const int64_t part = task % parts;
+    for (int64_t panel = panels * part / parts; panel < panels * (part + 1) / parts; ++panel)
+      run(thread, task / parts, panel);
+  });
 }
 
 }  // namespace jaxblock

@@ -116,7 +116,14 @@ inline Ints dot_pairs(Ints acc, Ints x, Ints w) {
   return Ints(_mm512_dpwssd_epi32(Register(acc), Register(x), Register(w)));
 }
 
-// Undoes the order that `interleave` leaves.
+// Puts a chunk's lanes in the order that `interleave` leaves.
+inline Halves as_interleaved(Halves h) {
+  Register a = Register(h.low), b = Register(h.high);
+  return {Ints(_mm512_permutex2var_epi64(a, Register(Longs{0, 1, 4, 5, 8, 9, 12, 13}), b)),
+          Ints(_mm512_permutex2var_epi64(a, Register(Longs{2, 3, 6, 7, 10, 11, 14, 15}), b))};
+}
+
+// Undoes that.
 inline Halves in_order(Halves h) {
   Register a = Register(h.low), b = Register(h.high);
   return {Ints(_mm512_permutex2var_epi64(a, Register(Longs{0, 1, 8, 9, 2, 3, 10, 11}), b)),
@@ -147,6 +154,8 @@ inline void stage(Staged* to, const int8_t* from) { store(to, widen(from)); }
 
 inline Ints load_weights(const int8_t* from) { return Ints(widen(from)); }
 
+inline Ints load_weights(const int16_t* from) { return load<Ints>(from); }
+
 inline Ints dot_pairs(Ints acc, Ints x, Ints w) {
   return acc + Ints(_mm256_madd_epi16(Register(x), Register(w)));
 }
@@ -158,11 +167,15 @@ inline Halves in_order(Halves h) {
   return {Ints(_mm256_permute2x128_si256(a, b, 0x20)), Ints(_mm256_permute2x128_si256(a, b, 0x31))};
 }
 
+inline Halves as_interleaved(Halves h) { return in_order(h); }
+
 inline void store_rows(char* to, int64_t pitch, Bytes x) {
-  const Ints order = {0, 4, 1, 5, 2, 6, 3, 7};
-  const __m256d rows = __m256d(_mm256_permutevar8x32_epi32(Register(x), Register(order)));
-  store(to, rows[0]), store(to + pitch, rows[1]);
-  store(to + 2 * pitch, rows[2]), store(to + 3 * pitch, rows[3]);
+  const __m128i left = _mm256_castsi256_si128(Register(x));
+  const __m128i right = _mm256_extracti128_si256(Register(x), 1);
+  const __m128d upper = __m128d(_mm_unpacklo_epi32(left, right));
+  const __m128d lower = __m128d(_mm_unpackhi_epi32(left, right));
+  store(to, upper[0]), store(to + pitch, upper[1]);
+  store(to + 2 * pitch, lower[0]), store(to + 3 * pitch, lower[1]);
 }
 
 inline Longs by_sign(Longs x, Longs if_negative, Longs otherwise) {

@@ -7,7 +7,8 @@
 
 namespace jaxblock {
 
-constexpr int kStepBytes = kLanes * kDepth;
+// How many weights one instruction takes.
+constexpr int kStep = kLanes * kDepth;
 // One cache line of each row of plain weights.
 constexpr int kStripFeatures = 64, kStripVectors = kStripFeatures / kLanes;
 
@@ -37,8 +38,8 @@ inline void pack_strip(const int8_t* from, int64_t pitch, int64_t depth, int64_t
     for (int i = 0; i < kStripFeatures; ++i)
       for (int d = 0; d < kDepth; ++d) mixed[i * kDepth + d] = rows[d][i];
     for (int v = 0; v < kStripVectors; ++v) {
-      const int8_t* w = mixed + v * kStepBytes;
-      std::memcpy(to + (v * steps + step) * kStepBytes, w, kStepBytes);
+      const int8_t* w = mixed + v * kStep;
+      std::memcpy(to + (v * steps + step) * kStep, w, kStep);
       if (kStagedOffset)
         corrections[v] = dot(corrections[v], Ints{} + int32_t(0x80808080), load_weights(w));
     }

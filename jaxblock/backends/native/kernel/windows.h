@@ -18,6 +18,15 @@ struct Axis {
   int64_t reach() const { return (taps - 1) * dilation; }
 };
 
+// Consecutive windows, in runs within which each tap moves on by a constant step.
+struct alignas(64) Runs {  // Each thread writes its own.
+  Runs(int64_t most, int64_t taps) : lengths(most), starts(most * taps) {}
+
+  int64_t count = 0;
+  std::vector<int64_t> lengths;
+  std::vector<const int8_t*> starts;  // (runs, taps)
+};
+
 // Every pointer that it gives may be read for a pixel's channels and one chunk beyond.
 class Windows {
  public:
@@ -72,6 +81,21 @@ class Windows {
           }
       }
     }
+  }
+
+  void find_runs(int64_t first, int64_t rows, Runs& runs) const {
+    const int64_t taps = offsets.size();
+    const int8_t** start = runs.starts.data();
+    int64_t* length = runs.lengths.data();
+    auto whole = [&](int64_t, int64_t count, const int8_t* window) {
+      *length++ = count;
+      for (int64_t tap = 0; tap < taps; ++tap) *start++ = window + offsets[tap];
+    };
+    visit(first, rows, whole, [&](int64_t, int64_t tap, const int8_t* pixel) {
+      if (tap == 0) *length++ = 1;
+      *start++ = pixel;
+    });
+    runs.count = length - runs.lengths.data();
   }
 
   const std::array<Axis, 3> axes;
