@@ -11,12 +11,15 @@ from tests.targets import ALL_CASES, pretend
 from tests.tflite import test_models
 from tests.tflite.test_model import BYTES, REALS, assert_gives, network
 
+needs_all_cases = pytest.mark.skipif(not ALL_CASES, reason="JAXBLOCK_ALL_CASES is not set")
+
 
 def round_trip(function, *args, **options):
     saved = jax.export.export(jax.jit(function), **options)(*args).serialize()
     return jax.export.deserialize(saved)
 
 
+@needs_all_cases
 def test_a_convolutional_network_comes_back_equal():
     model, x = jb.tflite.load(DIGITS_MODEL), np.load(DIGITS)["input"][:3]
     with jb.use_backend("xla"):
@@ -37,7 +40,7 @@ def test_an_export_for_a_tpu_holds_its_kernel():
     assert "tpu_custom_call" in exported.mlir_module()
 
 
-@pytest.mark.skipif(not ALL_CASES, reason="JAXBLOCK_ALL_CASES is not set")
+@needs_all_cases
 @test_models.pytestmark[0]
 @pytest.mark.parametrize("name", test_models.MLPERF_TINY)
 def test_real_models_give_the_runtimes_outputs(name):

@@ -44,9 +44,10 @@ def run_checked(capfd):
     pltpu.reset_tpu_interpret_mode_state()
 
 
-# Every block at an edge is ragged, and each sum takes two steps.
+# Every block at an edge is ragged, and each sum takes several steps. The first has so many that
+# the interpreter's shuffle shows a sum whose steps are marked parallel.
 CUT_UP = [
-    ((1, 77, 130), (3, 130, 8), {"strides": 2, "dilation": 3, "padding": "SAME"}, (1, 32)),
+    ((1, 77, 520), (3, 520, 8), {"strides": 2, "dilation": 3, "padding": "SAME"}, (1, 32)),
     ((3, 40, 130), (3, 130, 8), {"dilation": 2, "padding": "SAME"}, (2, 32)),
     ((1, 5, 71, 130), (2, 3, 130, 136), {"strides": (1, 2), "padding": 1}, (1, 4, 32)),
     ((40, 130), (130, 136), None, (32,)),
