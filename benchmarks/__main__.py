@@ -1,6 +1,7 @@
 """python -m benchmarks [NAME ...]: runs the named benchmarks, or all of them."""
 
 import importlib
+import os
 
 import jax
 from absl import app
@@ -11,6 +12,8 @@ NAMES = ("contractions", "networks", "patches", "reorder")
 def main(argv: list[str]) -> None:
     if unknown := set(argv[1:]) - set(NAMES):
         raise app.UsageError(f"no benchmark is named {unknown.pop()}; there are {', '.join(NAMES)}")
+    # Several processes share the card.
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false")
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
     for name in argv[1:] or NAMES:
         print(f"\n== {name} ==")

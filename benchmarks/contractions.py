@@ -1,80 +1,133 @@
-"""qmatmul and qconv beside XLA's dot and cuDNN's convolutions."""
+"""qmatmul and qconv on a GPU, beside XLA's dot and cuDNN's convolutions."""
 
 import functools
+import statistics
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxblock as jb
-from benchmarks import timing
+from benchmarks import layers, timing, waves
 from benchmarks.layers import Layer, int8_dot
 
+MATMULS = [Layer(n, n, n) for n in (4096, 8192)] + [
+    Layer(50176, 256, 1024),
+    Layer(200704, 512, 128),
+]
+RESNET = layers.resnet50(256)
+OTHERS = [
+    *(Layer(256, n, n, side, 3, depthwise=True) for side, n in ((112, 32), (14, 512))),
+    *(
+        layer
+        for batch in (32, 1)
+        for layer in (
+            Layer(batch, 3, 64, 224, 7, 2),
+            Layer(batch, 64, 64, 56, 3),
+            Layer(batch, 256, 1024, 14),
+            Layer(batch, 512, 512, 7, 3),
+        )
+    ),
+]
+TRANSFORMER_ROWS, TRANSFORMER_WIDTH = (1, 16, 2048), 8192
+MATRICES = 4  # Together five times an H100's L2 cache, so that no call finds its weights there.
 
-def matmuls(on_gpu: bool) -> list[Layer]:
-    if not on_gpu:
-        return [Layer(1024, 1024, 1024), Layer(3136, 576, 64), Layer(1, 4096, 4096)]
-    squares = [Layer(n, n, n) for n in (4096, 8192)]
-    return [*squares, Layer(50176, 256, 1024), Layer(200704, 512, 128)]
 
+def layer_calls(layer: Layer) -> dict[str, timing.Call]:
+    """Ours, checked, and then the peers."""
+    x, w, bias, stage = layer.draw()
+    packed = jb.prepack(w, groups=layer.groups)
+    constants = jax.device_get((packed.sums, bias, stage))
 
-def convolutions(on_gpu: bool) -> list[Layer]:
-    batch = 256 if on_gpu else 4
-    stages = [(56, 64), (28, 128), (14, 256), (7, 512)]
-    return [
-        *(Layer(batch, channels, channels, side, 3) for side, channels in stages),
-        Layer(batch, 128, 128, 56, 3, 2),
-        Layer(batch, 3, 64, 224, 7, 2),
-        Layer(1, 64, 64, 56, 3),
-        Layer(1, 512, 512, 7, 3),
-    ]
+    def in_a_model(x: jax.Array, blocks: jb.BlockedArray) -> jax.Array:
+        return layer.apply(x, jb.PackedWeights(blocks, constants[0], w.dtype), *constants[1:])
 
-
-def calls(layer: Layer, on_gpu: bool) -> dict[str, timing.Call]:
-    """Ours, checked, and then the peers. Every parameter is an argument, so none is folded."""
-    x, w, *terms = layer.draw()
-    ours = jax.jit(layer.apply, static_argnames="backend")
-    found: dict[str, timing.Call] = {"jaxblock": (ours, (x, jb.prepack(w), *terms))}
-    found["unpacked"] = ours, (x, w, *terms)
-    if on_gpu:
-        by_xla = jax.jit(functools.partial(layer.apply, backend="xla"))
-        found["our xla"] = by_xla, (x, jb.prepack(w, backend="xla"), *terms)
+    by_xla = jax.jit(functools.partial(layer.apply, backend="xla"))
+    found: dict[str, timing.Call] = {
+        "jaxblock": (jax.jit(in_a_model), (x, packed.blocks)),
+        "traced": (jax.jit(layer.apply), (x, packed, bias, stage)),
+        "our xla": (by_xla, (x, jb.prepack(w, groups=layer.groups, backend="xla"), bias, stage)),
+    }
     first, *others = (function(*args) for function, args in found.values())
-    layer.check(first, x, w, *terms)
-    for other in others:
-        np.testing.assert_array_equal(first, other)
+    layer.check(first, x, w, bias, stage)
+    if not all(jnp.array_equal(first, other) for other in others):
+        raise AssertionError("the backends differ")
 
     w_first = jnp.moveaxis(w, -1, 0)
     if layer.side is None:
         return found | {"bare dot": (jax.jit(int8_dot), (x, w_first))}
-    real = jnp.bfloat16 if on_gpu else jnp.float32
-    name = "cuDNN bf16" if on_gpu else "XLA f32"
-    found[name] = jax.jit(layer.lax_conv), (x.astype(real), w_first.astype(real))
 
     def float_scaled(x: jax.Array, w: jax.Array) -> jax.Array:
         """The one int8 convolution that XLA hands to cuDNN. It is not exact."""
         acc = layer.lax_conv(x, w, preferred_element_type=jnp.int32).astype(jnp.float32)
         return jax.lax.clamp(-128.0, acc * 1e-4, 127.0).astype(jnp.int8)
 
-    return found | ({"cuDNN int8": (jax.jit(float_scaled), (x, w_first))} if on_gpu else {})
+    if not layer.depthwise:
+        found["cuDNN int8"] = jax.jit(float_scaled), (x, w_first)
+    reals = x.astype(jnp.bfloat16), w_first.astype(jnp.bfloat16)
+    return found | {"cuDNN bf16": (jax.jit(layer.lax_conv), reals)}
+
+
+def transformer_calls(rows: int) -> dict[str, timing.Call]:
+    """int8 in and bfloat16 out, with a scale for each row and each column, on `MATRICES` weights."""
+    x, w = (layers.random_bytes((n, TRANSFORMER_WIDTH)) for n in (rows, TRANSFORMER_WIDTH))
+    every = [jnp.roll(w, i, 0) for i in range(MATRICES)]
+    rng = np.random.default_rng(0)
+    scales = [rng.uniform(0.5, 1, n).astype(np.float32) for n in (TRANSFORMER_WIDTH, rows)]
+
+    def ours(backend: str) -> timing.Call:
+        def apply(x: jax.Array, every: Any, scales: Any) -> list[jax.Array]:
+            stage = jb.Dequantize(*scales, dtype=jnp.bfloat16)
+            return [jb.qmatmul(x, w, output=stage, backend=backend) for w in every]
+
+        args = x, [jb.prepack(w, backend=backend) for w in every], jax.device_put(scales)
+        acc = layers.numpy_sums(np.asarray(x[-16:]), np.asarray(w), 0, 1).astype(np.float32)
+        expected = (acc * (scales[1][-16:, None] * scales[0])).astype(jnp.bfloat16)
+        np.testing.assert_array_equal(jax.jit(apply)(*args)[0][-16:], expected)
+        return jax.jit(apply), args
+
+    def peer(product: Callable[..., jax.Array], dtype: Any) -> timing.Call:
+        args = x.astype(dtype), [w.T.astype(dtype) for w in every]
+        return jax.jit(lambda x, every: [product(x, w) for w in every]), args
+
+    return {
+        "jaxblock": ours("auto"),
+        "our xla": ours("xla"),
+        "bare dot": peer(int8_dot, jnp.int8),
+        "bf16 dot": peer(lambda x, w: x @ w.T, jnp.bfloat16),
+    }
+
+
+def prepare(job: Layer | int) -> Callable[[], dict[str, float]]:
+    calls = layer_calls(job) if isinstance(job, Layer) else transformer_calls(job)
+    jax.block_until_ready([function(*args) for function, args in calls.values()])
+    return functools.partial(timing.median_seconds, calls)
 
 
 def main() -> None:
-    device = jax.devices()[0]
-    on_gpu = device.platform == "gpu"
+    if jax.default_backend() != "gpu":
+        print("These need a GPU.")
+        return
+    print("µs of kernel time. 'traced' has the bias and the stage as arguments, not as constants.")
+    ratios = []
+    for job, seconds in waves.measure(prepare, [*MATMULS, *TRANSFORMER_ROWS, *RESNET, *OTHERS]):
+        if isinstance(job, Layer):
+            layer = job
+        else:
+            layer = Layer(job, TRANSFORMER_WIDTH, TRANSFORMER_WIDTH)
+            seconds = {name: time / MATRICES for name, time in seconds.items()}
+        ours = seconds["jaxblock"]
+        cells = [f"{name} {time * 1e6:.1f}" for name, time in seconds.items()]
+        cells += [
+            f"{layer.moved_bytes / ours / 1e12:.2f} TB/s",
+            f"{timing.floor_seconds(layer.ops, layer.moved_bytes) / ours:.0%} of an H100's floor",
+        ]
+        print(f"{layer}{'' if layer is job else ' to bfloat16'}: {', '.join(cells)}", flush=True)
+        if job in RESNET:
+            ratios.append(seconds["cuDNN int8"] / ours)
     print(
-        "Times in µs; in brackets, each over jaxblock's, so above 1 means that jaxblock is faster."
+        f"ResNet-50's convolutions are {statistics.geometric_mean(ratios):.2f} times as fast as "
+        f"cuDNN's int8 in the geometric mean, and at the least {min(ratios):.2f} times."
     )
-    for title, layers in (("M x N x K", matmuls(on_gpu)), ("convolution", convolutions(on_gpu))):
-        for index, layer in enumerate(layers):
-            seconds = timing.median_seconds(calls(layer, on_gpu))
-            ours = seconds.pop("jaxblock")
-            cells = {"jaxblock": f"{ours * 1e6:.1f}"}
-            cells |= {name: f"{t * 1e6:.1f} ({t / ours:.2f})" for name, t in seconds.items()}
-            if "H100" in device.device_kind:
-                cells["of floor"] = (
-                    f"{timing.floor_seconds(layer.ops, layer.moved_bytes) / ours:.0%}"
-                )
-            if index == 0:
-                print(f"\n{title:34}" + "".join(f"{name:>17}" for name in cells))
-            print(f"{layer!s:34}" + "".join(f"{cell:>17}" for cell in cells.values()), flush=True)

@@ -15,11 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxblock as jb
-from benchmarks import layers
+from benchmarks import layers, waves
 from examples import resnet
 
 BATCHES = (256, 32, 1)
 MOBILENET = "tf2_mobilenet_v2_1.0_224_ptq"
+
+# A function whose result has been checked, its arguments, and the seconds of its first call.
+Network = tuple[Callable[..., Any], tuple[Any, ...], float]
 
 
 def random_resnet50() -> dict[str, np.ndarray]:
@@ -69,7 +72,6 @@ def numpy_features(steps: Any, quantization: Any, parameters: Any, image: np.nda
     return y
 
 
-@functools.cache
 def quantized_resnet50() -> tuple[Any, ...]:
     steps, weights = resnet.read_network(random_resnet50())
     images = np.random.default_rng(1).normal(0.3, 1, (1, 224, 224, 3)).astype(np.float32)
@@ -78,33 +80,36 @@ def quantized_resnet50() -> tuple[Any, ...]:
         return steps, weights, quantization, resnet.quantize_weights(steps, weights, quantization)
 
 
-def resnet50(batch: int) -> tuple[Callable[..., Any], tuple[Any, ...], float]:
-    """The checked network, its arguments, and the seconds that its first call took."""
+def resnet50(batch: int, traced: bool = False) -> Network:
+    """`traced` makes the parameters arguments of the jitted function."""
     steps, _, quantization, quantized = quantized_resnet50()
-    arguments = resnet.prepacked(quantized), layers.random_bytes((batch, 224, 224, 3))
-    network = resnet.int8_network(steps, quantization)
+    arguments: tuple[Any, ...] = (layers.random_bytes((batch, 224, 224, 3)),)
+    network = resnet.int8_network(steps, quantization, quantized)
+    if traced:
+        network = jax.jit(functools.partial(resnet.run_int8, steps, quantization))
+        arguments = resnet.prepacked(quantized), *arguments
     (features, _), first = _first_call(network, *arguments)
-    expected = numpy_features(steps, quantization, quantized, np.asarray(arguments[1][-1:]))
+    expected = numpy_features(steps, quantization, quantized, np.asarray(arguments[-1][-1:]))
     np.testing.assert_array_equal(features[-1:], expected)
     return network, arguments, first
 
 
-def resnet50_in_bfloat16(batch: int) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+def resnet50_in_bfloat16(batch: int) -> Network:
     steps, weights, *_ = quantized_resnet50()
     # Filters are stored as cuDNN reads them, so that no call has to transpose them.
     stored = {name: (np.moveaxis(w, -1, 0), bias) for name, (w, bias) in weights.items()}
 
+    @jax.jit
     def network(stored: Any, images: jax.Array) -> jax.Array:
         weights: Any = {name: (jnp.moveaxis(w, 0, -1), bias) for name, (w, bias) in stored.items()}
         return resnet.run_float(steps, weights, images)["fc"]
 
     arguments = stored, np.asarray(layers.random_bytes((batch, 224, 224, 3))) / np.float32(64)
-    return jax.jit(network), jax.device_put(
-        jax.tree.map(lambda x: x.astype(jnp.bfloat16), arguments)
-    )
+    arguments = jax.device_put(jax.tree.map(lambda x: x.astype(jnp.bfloat16), arguments))
+    return network, arguments, _first_call(network, *arguments)[1]
 
 
-def mobilenet(batch: int) -> tuple[Callable[..., Any], tuple[Any, ...], float]:
+def mobilenet(batch: int) -> Network:
     folder = Path(os.environ["JAXBLOCK_MODELS"])
     model = jb.tflite.load(folder / f"{MOBILENET}.tflite")
     with np.load(folder / f"{MOBILENET}.npz") as known:
@@ -132,23 +137,24 @@ def _first_call(network: Callable[..., Any], *arguments: Any) -> tuple[Any, floa
     return jax.block_until_ready(network(*arguments)), time.perf_counter() - start
 
 
+NETWORKS: dict[str, Callable[[int], Network]] = {
+    "ResNet-50": resnet50,
+    "ResNet-50, traced parameters": functools.partial(resnet50, traced=True),
+    "ResNet-50, XLA bfloat16": resnet50_in_bfloat16,
+    "MobileNet v2": mobilenet,
+}
+
+
+def prepare(job: tuple[str, int]) -> Callable[[], tuple[float, float]]:
+    network, arguments, first = NETWORKS[job[0]](job[1])
+    return lambda: (images_per_second(network, arguments), first)
+
+
 def main() -> None:
     if jax.default_backend() != "gpu":
         print("These need a GPU.")
         return
-    for batch in BATCHES:
-        network, arguments, first = resnet50(batch)
-        peer = images_per_second(*resnet50_in_bfloat16(batch))
-        rate = images_per_second(network, arguments)
-        print(
-            f"ResNet-50, batch {batch}: {rate:,.0f} images/s, {rate / peer:.2f} times XLA's "
-            f"{peer:,.0f} in bfloat16; first call {first:.0f} s",
-            flush=True,
-        )
-    for batch in BATCHES if "JAXBLOCK_MODELS" in os.environ else ():
-        network, arguments, first = mobilenet(batch)
-        rate = images_per_second(network, arguments)
-        print(
-            f"MobileNet v2, batch {batch}: {rate:,.0f} images/s; first call {first:.0f} s",
-            flush=True,
-        )
+    names = [name for name in NETWORKS if "Mobile" not in name or "JAXBLOCK_MODELS" in os.environ]
+    jobs = [(name, n) for name in names for n in (BATCHES[:1] if "traced" in name else BATCHES)]
+    for (name, batch), (rate, first) in waves.measure(prepare, jobs):
+        print(f"{name}, batch {batch}: {rate:,.0f} images/s; first call {first:.0f} s", flush=True)

@@ -7,6 +7,7 @@ With no photographs it uses scikit-image's cat, coffee and rocket.
 """
 
 import dataclasses
+import functools
 import json
 import time
 from collections.abc import Callable
@@ -158,62 +159,66 @@ def prepacked(parameters: Any) -> Any:
     return {name: (jb.prepack(w), *rest) for name, (w, *rest) in parameters.items()}
 
 
-def int8_network(steps: list[Step], quantization: Quantization) -> Callable[..., Any]:
-    """One jitted function of (parameters, float or int8 images), to int8 features and logits."""
-
+def run_int8(
+    steps: list[Step], quantization: Quantization, parameters: Any, image: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The int8 features and the logits of float or int8 images."""
     by_name = {step.name: step for step in steps}
     # The last convolution of a block runs together with the block's sum.
     fused = {step.inputs[0] for step in steps if step.op == "add"}
+    is_float = image.dtype != jnp.int8
+    values = {"image": jb.quantize(image, *quantization["image"]) if is_float else image}
 
-    def network(parameters: Any, image: jax.Array) -> tuple[jax.Array, jax.Array]:
-        is_float = image.dtype != jnp.int8
-        values = {"image": jb.quantize(image, *quantization["image"]) if is_float else image}
+    def conv(step: Step, residual: jb.Residual | None = None) -> jax.Array:
+        w, bias, stage = parameters[step.name]
+        return jb.qconv(
+            values[step.inputs[0]],
+            w,
+            strides=step.stride,
+            padding=w.shape[0] // 2,
+            x_zero_point=quantization[step.inputs[0]][1],
+            bias=bias,
+            output=stage,
+            residual=residual,
+        )
 
-        def conv(step: Step, residual: jb.Residual | None = None) -> jax.Array:
-            w, bias, stage = parameters[step.name]
-            return jb.qconv(
-                values[step.inputs[0]],
-                w,
-                strides=step.stride,
-                padding=w.shape[0] // 2,
-                x_zero_point=quantization[step.inputs[0]][1],
-                bias=bias,
-                output=stage,
-                residual=residual,
+    for step in (step for step in steps if step.name not in fused):
+        source = step.inputs[0]
+        (x_scale, x_zero), (y_scale, y_zero) = quantization[source], quantization[step.name]
+        if step.op == "conv":
+            y = conv(step)
+        elif step.op == "add":
+            other_scale, other_zero = quantization[step.inputs[1]]
+            shortcut = jb.Residual(
+                values[step.inputs[1]],
+                a_scale=x_scale,
+                b_scale=other_scale,
+                y_scale=y_scale,
+                a_zero_point=x_zero,
+                b_zero_point=other_zero,
+                y_zero_point=y_zero,
+                activation="relu",
+                rounding="single",
             )
+            y = conv(by_name[source], shortcut)
+        elif step.op == "max_pool":
+            y = jb.qmax_pool(values[source], 3, strides=2, padding=1)
+        elif step.op == "mean":
+            x = values[source]
+            stage = jb.output_stage(x_scale, 1 / (x.shape[1] * x.shape[2]), y_scale, y_zero)
+            y = stage((x.astype(jnp.int32) - x_zero).sum((1, 2), dtype=jnp.int32))
+        else:
+            w, bias, stage = parameters[step.name]
+            y = jb.qmatmul(values[source], w, a_zero_point=x_zero, bias=bias, output=stage)
+        values[step.name] = y
+    return values["features"], values["fc"]
 
-        for step in (step for step in steps if step.name not in fused):
-            source = step.inputs[0]
-            (x_scale, x_zero), (y_scale, y_zero) = quantization[source], quantization[step.name]
-            if step.op == "conv":
-                y = conv(step)
-            elif step.op == "add":
-                other_scale, other_zero = quantization[step.inputs[1]]
-                shortcut = jb.Residual(
-                    values[step.inputs[1]],
-                    a_scale=x_scale,
-                    b_scale=other_scale,
-                    y_scale=y_scale,
-                    a_zero_point=x_zero,
-                    b_zero_point=other_zero,
-                    y_zero_point=y_zero,
-                    activation="relu",
-                    rounding="single",
-                )
-                y = conv(by_name[source], shortcut)
-            elif step.op == "max_pool":
-                y = jb.qmax_pool(values[source], 3, strides=2, padding=1)
-            elif step.op == "mean":
-                x = values[source]
-                stage = jb.output_stage(x_scale, 1 / (x.shape[1] * x.shape[2]), y_scale, y_zero)
-                y = stage((x.astype(jnp.int32) - x_zero).sum((1, 2), dtype=jnp.int32))
-            else:
-                w, bias, stage = parameters[step.name]
-                y = jb.qmatmul(values[source], w, a_zero_point=x_zero, bias=bias, output=stage)
-            values[step.name] = y
-        return values["features"], values["fc"]
 
-    return jax.jit(network)
+def int8_network(
+    steps: list[Step], quantization: Quantization, quantized: Any
+) -> Callable[..., Any]:
+    """One jitted function of images. As constants, the parameters compile and run fastest."""
+    return jax.jit(functools.partial(run_int8, steps, quantization, prepacked(quantized)))
 
 
 def preprocess(photos: list[Image.Image]) -> np.ndarray:
@@ -259,11 +264,11 @@ def top_five(logits: np.ndarray, labels: dict[str, str]) -> list[str]:
     return [f"{shares[i]:6.1%} {name.split(',')[0]}" for i, name in names.items()]
 
 
-def images_per_second(network: Callable[..., Any], parameters: Any, images: jax.Array) -> float:
-    jax.block_until_ready(network(parameters, images))
+def images_per_second(network: Callable[..., Any], images: jax.Array) -> float:
+    jax.block_until_ready(network(images))
     start, calls = time.perf_counter(), 0
     while time.perf_counter() - start < 1:
-        jax.block_until_ready([network(parameters, images) for _ in range(4)])
+        jax.block_until_ready([network(images) for _ in range(4)])
         calls += 4
     return calls * len(images) / (time.perf_counter() - start)
 
@@ -283,26 +288,25 @@ def main(argv: list[str]) -> None:
         quantization = calibrate(steps, weights, preprocess(calibration_photos()))
         quantized = quantize_weights(steps, weights, quantization)
         float_logits = jax.jit(lambda *args: run_float(steps, *args)["fc"])(weights, images)
-    parameters = prepacked(quantized)
-    network = int8_network(steps, quantization)
+    network = int8_network(steps, quantization, quantized)
 
     # The photographs repeat to fill a batch, so that one compiled program also serves for timing.
     count = max(len(images), BATCH.value or (256 if device.platform == "gpu" else 8))
     batch = jnp.asarray(np.resize(images, (count, SIDE, SIDE, 3)))
-    features, logits = (np.asarray(y)[: len(images)] for y in network(parameters, batch))
+    features, logits = (np.asarray(y)[: len(images)] for y in network(batch))
     for name, *both in zip(photos, logits, np.asarray(float_logits), strict=True):
         print(f"\n{name}\n  {'int8':36}float32")
         for ours, theirs in zip(*(top_five(row, labels) for row in both), strict=True):
             print(f"  {ours:36}{theirs}")
 
     if EXPLAIN.value:
-        print(f"\n{jb.explain(network, parameters, batch)}")
+        print(f"\n{jb.explain(network, batch)}")
     if device != cpu:
-        with jb.use_backend("xla"):
-            on_cpu = network(*jax.device_put((parameters, images), cpu))
+        with jax.default_device(cpu):
+            on_cpu = int8_network(steps, quantization, quantized)(images)
         jax.tree.map(np.testing.assert_array_equal, on_cpu, (features, logits))
         print("\nThe CPU gives the same int8 features and the same logits.")
-    rate = images_per_second(network, parameters, batch)
+    rate = images_per_second(network, batch)
     print(f"\n{rate:,.0f} images/s in int8, at batch {count} on {device.device_kind}")
 
 

@@ -243,6 +243,18 @@ def test_the_largest_tiles_fit_shared_memory(resident, monkeypatch):
     assert "mosaic_gpu" in lower_for_gpu(jb.qmatmul, a, a)
 
 
+def test_equal_layers_share_one_kernel():
+    def network(x):
+        for seed in range(3):
+            w = random_integers(np.random.default_rng(seed), (3, 3, 128, 128))
+            stage = jb.FixedPoint(2**30 + seed, 9 + seed, seed)
+            x = jb.qconv(x, w, padding=1, x_zero_point=seed + 1, output=stage)
+        return x
+
+    program = lower_for_gpu(network, jax.ShapeDtypeStruct((2, 8, 8, 128), np.int8))
+    assert program.count("custom_call @mosaic_gpu") == 1
+
+
 def test_tiles_waste_little_on_real_layers():
     for batch, side in [(256, 56), (256, 7), (32, 14), (1, 56)]:
         layer = tiling.Gemm(batch, (Axis(side, 3, before=1, after=1),) * 2, 256, 256)
