@@ -71,7 +71,7 @@ def layer_calls(layer: Layer) -> dict[str, timing.Call]:
 
 
 def transformer_calls(rows: int) -> dict[str, timing.Call]:
-    """int8 in and bfloat16 out, with a scale for each row and each column, on `MATRICES` weights."""
+    """int8 in and bfloat16 out, with scales by row and by column, on `MATRICES` weights."""
     x, w = (layers.random_bytes((n, TRANSFORMER_WIDTH)) for n in (rows, TRANSFORMER_WIDTH))
     every = [jnp.roll(w, i, 0) for i in range(MATRICES)]
     rng = np.random.default_rng(0)

@@ -20,6 +20,7 @@ from jax.extend.mlir.dialects import arith, memref, vector
 
 from pallas_kernels.geometry import kernel_shape, out_shape, tap_count
 from pallas_kernels.gpu.indices import divide, repeat, unravel
+from pallas_kernels.gpu.instructions import READ_ONLY
 from pallas_kernels.patches import VECTOR_BYTES, Im2colProblem, Patches
 
 _THREADS = 128
@@ -94,7 +95,7 @@ def _copy_vectors(layout: Any, *arguments: Any) -> None:
     """`out[row, column + i] = x[pixel, channel + i]` for `i < width`, or the pad value."""
     *operands, width = arguments
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),) * 3 + (layout,) * 4)
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY, READ_ONLY, plgpu.RefType(), *(layout,) * 4))
     def copy(_: Any, x: Any, pad: Any, out: Any, *indices: Any) -> None:
         index = ir.IndexType.get()
         element, zero = out.type.element_type, mgpu.c(0, index)

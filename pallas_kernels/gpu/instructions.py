@@ -19,6 +19,10 @@ from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.fixed_point import INT32_MIN, mul_high_by_limbs
 
+# From JAX 0.12, inline code is taken to write to its refs unless it says otherwise.
+_ACCESS: Any = {"write": False} if jax.__version_info__ >= (0, 12) else {}
+READ_ONLY = plgpu.RefType(**_ACCESS)
+
 
 def quads(length: int) -> Any:
     """The layout in which the threads take four neighbouring elements each, in turn."""

@@ -94,7 +94,7 @@ def gather_rows(table_gmem: Any, first: jax.Array, columns: int, interpret: bool
         return table_gmem[...][first[:, :1] + lax.broadcasted_iota(jnp.int32, shape, 1)]
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(), WGMMA),
+        arg_types=(instructions.READ_ONLY, WGMMA),
         return_type=plgpu.ShapeDtypeStruct(shape, table_gmem.dtype, layout=WGMMA),
     )
     def gather(_: Any, table: Any, first: Any) -> Any:

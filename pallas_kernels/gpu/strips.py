@@ -49,7 +49,7 @@ def load(
         return jnp.where(inside, image_gmem[...][index], fill.astype(dtype))
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(), *(PER_THREAD,) * 3),
+        arg_types=(instructions.READ_ONLY, *(PER_THREAD,) * 3),
         return_type=plgpu.ShapeDtypeStruct((length,), dtype, layout=instructions.quads(length)),
     )
     def inline(_: Any, image: Any, *scalars: Any) -> Any:
@@ -79,7 +79,7 @@ def load_channels(table_gmem: Any, quad: jax.Array, rows: int, interpret: bool) 
         return jnp.tile(table_gmem[...].reshape(-1, QUAD)[quad].ravel(), rows)
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(), PER_THREAD),
+        arg_types=(instructions.READ_ONLY, PER_THREAD),
         return_type=plgpu.ShapeDtypeStruct((length,), dtype, layout=instructions.quads(length)),
     )
     def inline(_: Any, table: Any, quad: Any) -> Any:
