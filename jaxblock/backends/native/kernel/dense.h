@@ -57,7 +57,8 @@ class Dense {
         channels_(windows.channels / weights.groups),
         depth_(windows.offsets.size() * channels_),
         steps_(ceil_div(depth_, kDepth)),
-        vectors_(output.columns.size() / weights.groups),
+        features_(output.features / weights.groups),
+        vectors_(ceil_div(features_, kLanes)),
         // Room to overshoot. An odd number of chunks keeps rows out of each other's cache sets.
         pitch_(((ceil_div(depth_, kChunk) + 1) | 1) * kChunk) {}
 
@@ -109,30 +110,29 @@ class Dense {
 
   // The staged block times `count` of its group's vectors of features.
   void solve_panel(Scratch& s, int64_t vector, int64_t count) const {
-    vector += s.group * vectors_;
-    const Columns* columns = &output_.columns[vector];
+    const int64_t first = s.group * features_ + vector * kLanes, end = (s.group + 1) * features_;
     const int8_t* w = s.strip.get();
-    Ints bias[kStripVectors], acc[kTileVectors * kBlockRows];
-    if (weights_.is_plain) {
-      const int64_t first = columns->first, features = output_.features;
-      pack_strip(weights_.values + first, features, depth_,
-                 std::min<int64_t>(kStripFeatures, features - first), s.strip.get(), bias);
-    } else {
-      w = weights_.values + vector * steps_ * kStep;
-    }
-    for (int v = 0; v < count; ++v)
-      bias[v] = weights_.is_plain ? columns[v].bias - bias[v] : columns[v].bias;
+    Ints corrections[kStripVectors], bias[kTileVectors], acc[kTileVectors * kBlockRows];
+    Columns columns[kTileVectors];
+    if (weights_.is_plain)
+      pack_strip(weights_.values + first, features_, depth_,
+                 std::min<int64_t>(kStripFeatures, end - first), s.strip.get(), corrections);
+    else
+      w = weights_.values + (s.group * vectors_ + vector) * steps_ * kStep;
 
     for (int start = 0; start < count; start += kTileVectors) {
       const int vectors = std::min<int>(kTileVectors, count - start);
-      const Product<int8_t> product{s.staged(), pitch_, w + start * steps_ * kStep, steps_,
-                                    bias + start};
+      for (int v = 0; v < vectors; ++v) {
+        columns[v] = output_.columns(first + (start + v) * kLanes, end);
+        bias[v] = columns[v].bias - (weights_.is_plain ? corrections[start + v] : Ints{});
+      }
+      const Product<int8_t> product{s.staged(), pitch_, w + start * steps_ * kStep, steps_, bias};
       multiply(product, acc, kBlockRows, s.rows, vectors);
       for (int v = 0; v < vectors; ++v) {
         Ints* sums = acc + v * kBlockRows;
         for (int64_t r = 0; weights_.has_zero_point && r < s.rows; ++r)
-          sums[r] -= s.patch_sums[r] * columns[start + v].w_zero_point;
-        output_.write(columns[start + v], sums, s.first, s.rows);
+          sums[r] -= s.patch_sums[r] * columns[v].w_zero_point;
+        output_.write(columns[v], sums, s.first, s.rows);
       }
     }
   }
@@ -140,8 +140,8 @@ class Dense {
   const Windows& windows_;
   const Weights& weights_;
   const Output& output_;
-  const int64_t channels_, depth_, steps_, vectors_;  // Of one group.
-  const int64_t pitch_;                               // Between staged patches.
+  const int64_t channels_, depth_, steps_, features_, vectors_;  // Of one group.
+  const int64_t pitch_;                                          // Between staged patches.
 };
 
 }  // namespace jaxblock

@@ -2,6 +2,8 @@
 // Weights are (vectors, taps, kLanes, kDepth), as any others with one input channel.
 #pragma once
 
+#include <utility>
+
 #include "output.h"
 #include "parallel.h"
 #include "weights.h"
@@ -10,26 +12,26 @@
 namespace jaxblock {
 
 constexpr int kDepthwiseRows = 128;
+// Threads then keep to whole cache lines of the result.
+constexpr int kPanelChannels = 128;
 // A depthwise product takes about as long as this many in a matmul.
 constexpr int64_t kDepthwiseCost = 8;
 
-// (chunks, pairs of taps): the weights less their zero point. An odd last tap is paired with zero.
-inline std::vector<Halves> pair_weights(const int8_t* weights, int64_t taps,
-                                        const std::vector<Columns>& columns) {
-  auto of_tap = [&](size_t v, int64_t tap) {
-    if (v == columns.size() || tap == taps) return Ints{};
+// A chunk's weights less their zero point, by pairs of taps. An odd last tap is paired with zero.
+inline void pair_weights(const int8_t* weights, int64_t taps, const Columns& low,
+                         const Columns& high, Halves* pairs) {
+  auto of_tap = [&](const Columns& c, int64_t tap) {
+    if (tap == taps) return Ints{};
     // Each lane's one weight is in its low byte.
-    return (load_weights(weights + (v * taps + tap) * kStep) << 24 >> 24) - columns[v].w_zero_point;
+    const Ints w = load_weights(weights + c.first * taps * kDepth + tap * kStep) << 24 >> 24;
+    return w - c.w_zero_point;
   };
-  auto pair = [&](size_t v, int64_t tap) {
-    return (of_tap(v, tap) & 0xFFFF) | of_tap(v, tap + 1) << 16;
-  };
-  std::vector<Halves> paired;
-  paired.reserve(ceil_div(columns.size(), 2) * ceil_div(taps, 2));
-  for (size_t v = 0; v < columns.size(); v += 2)
-    for (int64_t tap = 0; tap < taps; tap += 2)
-      paired.push_back(as_interleaved({pair(v, tap), pair(v + 1, tap)}));
-  return paired;
+  for (int64_t tap = 0; tap < taps; tap += 2) {
+    auto pair = [&](const Columns& c) {
+      return (of_tap(c, tap) & 0xFFFF) | of_tap(c, tap + 1) << 16;
+    };
+    pairs[tap / 2] = as_interleaved({pair(low), pair(high)});
+  }
 }
 
 // acc is (2, kDepthwiseRows). Taps is 0 if their number is not a constant.
@@ -59,29 +61,40 @@ __attribute__((noinline)) void convolve_chunk(const Runs& runs, int64_t step, in
 
 inline void depthwise(xla::ffi::ThreadPool& pool, const Windows& windows, const int8_t* weights,
                       const Output& output) {
-  const std::vector<Columns>& columns = output.columns;
-  const int64_t taps = windows.offsets.size(), count = windows.count;
-  const std::vector<Halves> paired = pair_weights(weights, taps, columns);
+  const int64_t taps = windows.offsets.size(), count = windows.count, channels = windows.channels;
   const auto convolve = taps == 9 ? convolve_chunk<9> : convolve_chunk<0>;
-  const int64_t threads = threads_for(pool, count * windows.channels * taps * kDepthwiseCost);
-  // A block's pixels are read once for each chunk, and should stay in the first-level cache.
-  const int64_t most = std::clamp<int64_t>(8192 / windows.channels, 32, kDepthwiseRows);
-  const int64_t block_rows = even_size(count, most, 4);
-  std::vector<Runs> scratches(threads, Runs(block_rows, taps));
+  const int64_t threads = threads_for(pool, count * channels * taps * kDepthwiseCost);
+  const int64_t block_rows = even_size(count, kDepthwiseRows, 4);
 
-  in_parallel(pool, threads, ceil_div(count, block_rows), [&](int64_t thread, int64_t block) {
+  // A thread's own memory, and which block it holds.
+  struct Scratch {
+    Runs runs;
+    std::unique_ptr<Halves[]> pairs;
+    int64_t first = -1;
+  };
+  std::vector<Scratch> scratches;
+  for (int64_t thread = 0; thread < threads; ++thread)
+    scratches.push_back(
+        {Runs(block_rows, taps), std::unique_ptr<Halves[]>(new Halves[taps / 2 + 1])});
+
+  auto solve = [&](int64_t thread, int64_t block, int64_t panel) {
+    Scratch& s = scratches[thread];
     const int64_t first = block * block_rows, rows = std::min(block_rows, count - first);
-    windows.find_runs(first, rows, scratches[thread]);
-    for (size_t v = 0; v < columns.size(); v += 2) {
-      const size_t last = std::min(v + 1, columns.size() - 1);
-      const Halves* w = &paired[v / 2 * ceil_div(taps, 2)];
+    if (std::exchange(s.first, first) != first) windows.find_runs(first, rows, s.runs);
+    const int64_t end = std::min(channels, (panel + 1) * kPanelChannels);
+    for (int64_t channel = panel * kPanelChannels; channel < end; channel += kChunk) {
+      const bool has_high = channel + kLanes < end;
+      const Columns low = output.columns(channel, end);
+      const Columns high = output.columns(has_high ? channel + kLanes : channel, end);
       Ints acc[2 * kDepthwiseRows];
-      convolve(scratches[thread], windows.step, v * kLanes, w, taps, columns[v], columns[last],
-               acc);
-      for (size_t i = v; i <= last; ++i)
-        output.write(columns[i], acc + (i - v) * kDepthwiseRows, first, rows);
+      pair_weights(weights, taps, low, high, s.pairs.get());
+      convolve(s.runs, windows.step, channel, s.pairs.get(), taps, low, high, acc);
+      output.write(low, acc, first, rows);
+      if (has_high) output.write(high, acc + kDepthwiseRows, first, rows);
     }
-  });
+  };
+  for_each_panel(pool, threads, ceil_div(count, block_rows), ceil_div(channels, kPanelChannels),
+                 solve);
 }
 
 }  // namespace jaxblock

@@ -35,7 +35,7 @@ ffi::Error convolve(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer w,
   };
   const ffi::DataType type = result->element_type();
   const Output output(result->untyped_data(), ffi::ByteWidth(type), type == ffi::U8, features,
-                      groups, Formula(formula), parameters);
+                      Formula(formula), parameters);
 
   const Weights weights{w.typed_data<int8_t>(), groups, is_plain, has_w_zero_point};
   if (is_depthwise) depthwise(pool, windows(axes), weights.values, output);

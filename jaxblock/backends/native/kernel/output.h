@@ -34,39 +34,39 @@ struct Columns {
   Ints bias, w_zero_point, offset, low, high, scaling[4];
   int64_t first;
   int count;
-  bool shifts_far;  // Whether every shift is at least 2.
 };
 
 class Output {
  public:
-  // Each group's features start a new vector.
-  Output(void* result, int itemsize, bool is_unsigned, int64_t features, int64_t groups,
-         Formula formula, const Parameters& p)
+  Output(void* result, int itemsize, bool is_unsigned, int64_t features, Formula formula,
+         const Parameters& parameters)
       : features(features),
         result_(static_cast<char*>(result)),
         itemsize_(itemsize),
         is_unsigned_(is_unsigned),
         pitch_(features * itemsize),
         formula_(formula),
-        row_scale_(p.scaling.empty() ? Parameter{} : p.scaling.back()) {
-    const int64_t each = features / groups, levels = int64_t{1} << 8 * itemsize;
-    const Ints least = Ints{} + int32_t(is_unsigned ? 0 : -levels / 2);
+        parameters_(parameters) {}
+
+  // The vector of features from `first` on, short of `end`. A table of them, written on every call,
+  // would cost more in moving between the cores' caches.
+  __attribute__((noinline)) Columns columns(int64_t first, int64_t end) const {
+    const Parameters& p = parameters_;
+    const int count = std::min<int64_t>(kLanes, end - first);
+    const int64_t levels = int64_t{1} << 8 * itemsize_;
+    const Ints least = Ints{} + int32_t(is_unsigned_ ? 0 : -levels / 2);
     const Ints most = least + int32_t(levels - 1);
-    columns.reserve(groups * ceil_div(each, kLanes));
-    for (int64_t end = each; end <= features; end += each)
-      for (int64_t first = end - each; first < end; first += kLanes) {
-        Columns& c = columns.emplace_back();
-        c.first = first;
-        c.count = std::min<int64_t>(kLanes, end - first);
-        auto lanes = [&](const Parameter& parameter) { return parameter.lanes(first, c.count); };
-        c.bias = lanes(p.bias), c.w_zero_point = lanes(p.w_zero_point);
-        c.offset = lanes(p.offset);
-        c.low = clamp(lanes(p.low), least, most), c.high = clamp(lanes(p.high), least, most);
-        const size_t by_column = p.scaling.size() - (formula == Formula::kDequantize);
-        for (size_t i = 0; i < by_column; ++i) c.scaling[i] = lanes(p.scaling[i]);
-        c.shifts_far = true;
-        for (int i = 0; i < kLanes; ++i) c.shifts_far &= c.scaling[1][i] >= 2;
-      }
+    Columns c;
+    c.first = first, c.count = count;
+    c.bias = p.bias.lanes(first, count);
+    c.w_zero_point = p.w_zero_point.lanes(first, count);
+    c.offset = p.offset.lanes(first, count);
+    c.low = clamp(p.low.lanes(first, count), least, most);
+    c.high = clamp(p.high.lanes(first, count), least, most);
+    const size_t by_column = p.scaling.size() - (formula_ == Formula::kDequantize);
+    for (size_t i = 0; i < 4; ++i)
+      c.scaling[i] = i < by_column ? p.scaling[i].lanes(first, count) : Ints{};
+    return c;
   }
 
   // Writes `rows` rows of one vector of features, from row `first` on. `acc` includes the bias.
@@ -92,7 +92,7 @@ class Output {
       case Formula::kDouble:
       case Formula::kDoubleUp:
       case Formula::kSingle:
-        if (c.shifts_far) return finish(offset, scale_down(formula_, multiplier, shift));
+        if (!any(shift < 2)) return finish(offset, scale_down(formula_, multiplier, shift));
         if (formula_ != Formula::kSingle)
           return finish(offset, scale_double(formula_, multiplier, shift));
         return finish(offset, [=](Ints x) { return scale_single(x, multiplier, shift); });
@@ -110,14 +110,14 @@ class Output {
         return finish(offset, [&](Ints x) { return scale_float64(x, c.scaling); });
       case Formula::kDequantize:
         return unclamped([&](Ints x, int64_t r) {
-          const int32_t* row_scale = row_scale_.values + (row_scale_.size > 1 ? first + r : 0);
+          const Parameter& by_row = parameters_.scaling[1];
+          const int32_t* row_scale = by_row.values + (by_row.size > 1 ? first + r : 0);
           return Ints(real(x) * (load<float>(row_scale) * scale));
         });
     }
   }
 
   const int64_t features;
-  std::vector<Columns> columns;
 
  private:
   // Finishes whole vectors of bytes four rows at a time. The last four may overlap.
@@ -153,7 +153,7 @@ class Output {
   bool is_unsigned_;
   int64_t pitch_;
   Formula formula_;
-  Parameter row_scale_;
+  const Parameters& parameters_;
 };
 
 }  // namespace jaxblock

@@ -51,6 +51,12 @@ Vector clamp(Vector x, Vector low, Vector high) {
   return x < high ? x : high;
 }
 
+inline bool any(Ints mask) {
+  int64_t bits = 0;
+  for (int i = 0; i < kLanes / 2; ++i) bits |= Longs(mask)[i];
+  return bits;
+}
+
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // The two halves of a chunk's channels, or two vectors on their way to that.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <vector>
 
 #include "simd.h"
@@ -20,11 +21,12 @@ struct Axis {
 
 // Consecutive windows, in runs within which each tap moves on by a constant step.
 struct alignas(64) Runs {  // Each thread writes its own.
-  Runs(int64_t most, int64_t taps) : lengths(most), starts(most * taps) {}
+  Runs(int64_t most, int64_t taps)
+      : lengths(new int64_t[most]), starts(new const int8_t*[most * taps]) {}
 
   int64_t count = 0;
-  std::vector<int64_t> lengths;
-  std::vector<const int8_t*> starts;  // (runs, taps)
+  std::unique_ptr<int64_t[]> lengths;
+  std::unique_ptr<const int8_t*[]> starts;  // (runs, taps)
 };
 
 // Every pointer that it gives may be read for a pixel's channels and one chunk beyond.
@@ -85,8 +87,8 @@ class Windows {
 
   void find_runs(int64_t first, int64_t rows, Runs& runs) const {
     const int64_t taps = offsets.size();
-    const int8_t** start = runs.starts.data();
-    int64_t* length = runs.lengths.data();
+    const int8_t** start = runs.starts.get();
+    int64_t* length = runs.lengths.get();
     auto whole = [&](int64_t, int64_t count, const int8_t* window) {
       *length++ = count;
       for (int64_t tap = 0; tap < taps; ++tap) *start++ = window + offsets[tap];
@@ -95,7 +97,7 @@ class Windows {
       if (tap == 0) *length++ = 1;
       *start++ = pixel;
     });
-    runs.count = length - runs.lengths.data();
+    runs.count = length - runs.lengths.get();
   }
 
   const std::array<Axis, 3> axes;

@@ -70,7 +70,7 @@ class Winograd {
                               kTileRows)) {}
 
   void run(xla::ffi::ThreadPool& pool) const {
-    const int64_t count = windows_.count, vectors = output_.columns.size();
+    const int64_t count = windows_.count, vectors = ceil_div(output_.features, kLanes);
     const int64_t threads =
         threads_for(pool, count * kPoints * windows_.channels * vectors * kLanes);
     std::vector<Scratch> scratches(threads);
@@ -100,6 +100,10 @@ class Winograd {
     int64_t first = -1, vector = -1;
   };
 
+  Columns columns(int64_t vector) const {
+    return output_.columns(vector * kLanes, output_.features);
+  }
+
   void solve_panel(Scratch& s, int64_t first, int64_t rows, int64_t vector, int vectors) const {
     if (std::exchange(s.first, first) != first) transform_pixels(s, rows);
     if (std::exchange(s.vector, vector) != vector) transform_weights(s, vectors);
@@ -111,7 +115,7 @@ class Winograd {
                &s.sums[point * block_rows_], kPoints * block_rows_, rows, vectors);
     }
     for (int v = 0; v < vectors; ++v)
-      write(output_.columns[vector + v], &s.sums[v * kPoints * block_rows_], first, rows);
+      write(columns(vector + v), &s.sums[v * kPoints * block_rows_], first, rows);
   }
 
   __attribute__((noinline)) void transform_pixels(Scratch& s, int64_t rows) const {
@@ -137,7 +141,7 @@ class Winograd {
     };
     const int64_t steps = steps_, pitch = point_pitch_;
     for (int v = 0; v < vectors; ++v) {
-      const Ints zero_point = output_.columns[s.vector + v].w_zero_point;
+      const Ints zero_point = columns(s.vector + v).w_zero_point;
       const Shorts zero = Shorts((zero_point & 0xFFFF) | zero_point << 16);
       const int8_t* from = weights_ + (s.vector + v) * 9 * steps * kStep;
       Shorts* to = &s.weights[v * steps];
