@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import re
 
 import jax
 import numpy as np
@@ -252,7 +253,7 @@ def test_equal_layers_share_one_kernel():
         return x
 
     program = lower_for_gpu(network, jax.ShapeDtypeStruct((2, 8, 8, 128), np.int8))
-    assert program.count("custom_call @mosaic_gpu") == 1
+    assert len(set(re.findall(r'kernel_hash = "[^"]*"', program))) == 1
 
 
 def test_tiles_waste_little_on_real_layers():
