@@ -1,6 +1,5 @@
 import dataclasses
 import functools
-import re
 
 import jax
 import numpy as np
@@ -246,6 +245,7 @@ def test_the_largest_tiles_fit_shared_memory(resident, monkeypatch):
 
 def test_equal_layers_share_one_kernel():
     def network(x):
+        x = x[::-1]  # Only a result, not an argument, has the pretended device in its type.
         for seed in range(3):
             w = random_integers(np.random.default_rng(seed), (3, 3, 128, 128))
             stage = jb.FixedPoint(2**30 + seed, 9 + seed, seed)
@@ -253,7 +253,7 @@ def test_equal_layers_share_one_kernel():
         return x
 
     program = lower_for_gpu(network, jax.ShapeDtypeStruct((2, 8, 8, 128), np.int8))
-    assert len(set(re.findall(r'kernel_hash = "[^"]*"', program))) == 1
+    assert program.count("custom_call @mosaic_gpu") == 1
 
 
 def test_tiles_waste_little_on_real_layers():
