@@ -14,6 +14,10 @@ from tests.support import assert_same, random_integers, random_stage, stage_and_
 
 FORMS = {"gpu": products.on_gpu, "tpu": products.on_tpu}
 
+needs_cpu_convolution = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11), reason="XLA's int8 library has no convolution before 0.11"
+)
+
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
@@ -102,9 +106,10 @@ def test_cpus_get_only_the_convolution_that_is_fast_there(x, w, options, convolu
     inputs = [
         line.split(": (tensor<")[1].split(">")[0] for line in lines if ".convolution(" in line
     ]
-    assert inputs == convolutions
+    assert inputs == (convolutions if jax.__version_info__ >= (0, 11) else [])
 
 
+@needs_cpu_convolution
 def test_few_features_are_filled_up_for_the_cpus_convolution():
     rng = np.random.default_rng(0)
     x, w = random_integers(rng, (2, 9, 9, 16)), random_integers(rng, (3, 3, 16, 16))
@@ -120,7 +125,7 @@ def test_a_single_row_meets_int8_weights_as_two():
     assert "(tensor<2x64xi8>, tensor<32x64xi8>)" in lowered.as_text()
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="XLA has no such library before 0.11")
+@needs_cpu_convolution
 def test_transposes_around_a_convolution_leave_it_to_the_cpus_int8_library():
     def layer(nchw, oihw):
         x, w = nchw.transpose(0, 2, 3, 1), oihw.transpose(2, 3, 1, 0)

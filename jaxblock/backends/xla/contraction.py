@@ -66,6 +66,7 @@ def run(problem: Problem, sizes: Sizes, config: Config, interpret: bool) -> jax.
     accumulators = 0 if problem.stage is None or is_fused else 4 * sizes.features
     depth = 0 if sizes.is_depthwise else tap_count(sizes.geometry) * sizes.channels
     unfolded = sizes.geometry[0].taps * sizes.channels if len(sizes.geometry) == 3 else 0
+    unfolded = unfolded if products.HAS_CPU_CONVOLUTION else depth
     partial_sums = 4 * sizes.features * math.ceil(depth / sizes.groups / products.EXACT_FLOAT_DEPTH)
 
     def branch(product: Product, pixel_bytes: int, budget: float) -> Callable[[], jax.Array]:

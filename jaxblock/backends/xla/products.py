@@ -14,6 +14,8 @@ from jaxblock.backends.weights import PackedWeights
 from jaxblock.backends.xla import patches
 from pallas_kernels.geometry import Axis, Geometry, out_shape, tap_count, taps
 
+# Before, only dots reach the CPU's int8 library, and patches with a dot are the faster form.
+HAS_CPU_CONVOLUTION = jax.__version_info__ >= (0, 11)
 # The CPU's int8 convolution is several times slower on other channel counts.
 _CPU_CHANNEL_MULTIPLE = 4
 # With fewer features and few channels, it can take ten times as long.
@@ -27,14 +29,7 @@ def on_cpu(x: jax.Array, w: PackedWeights, geometry: Geometry, groups: int) -> j
     if geometry:
         return _conv_on_cpu(x, weights.plain(w.blocks), geometry, groups)
     k_axis = 0 if w.layout.tag == "io" else 1
-    matrix = weights.stored_as(w, ("io", "oi")[k_axis])
-    rows, columns = x.shape[0], matrix.shape[1 - k_axis]
-    # A single row or column leaves the int8 library for a loop up to 30 times slower.
-    x, matrix = _at_least_two(x, 0), _at_least_two(matrix, 1 - k_axis)
-    acc = lax.dot_general(
-        x, matrix, (((1,), (k_axis,)), ((), ())), preferred_element_type=jnp.int32
-    )
-    return acc[:rows, :columns]
+    return _dot_on_cpu(x, weights.stored_as(w, ("io", "oi")[k_axis]), k_axis)
 
 
 def on_gpu(x: jax.Array, w: PackedWeights, geometry: Geometry, groups: int) -> jax.Array:
@@ -76,11 +71,24 @@ def _as_matrices(
     return rows.reshape(-1, *rows.shape[-2:]), columns
 
 
+def _dot_on_cpu(x: jax.Array, matrix: jax.Array, k_axis: int) -> jax.Array:
+    rows, columns = x.shape[0], matrix.shape[1 - k_axis]
+    # A single row or column leaves the int8 library for a loop up to 30 times slower.
+    x, matrix = _at_least_two(x, 0), _at_least_two(matrix, 1 - k_axis)
+    acc = lax.dot_general(
+        x, matrix, (((1,), (k_axis,)), ((), ())), preferred_element_type=jnp.int32
+    )
+    return acc[:rows, :columns]
+
+
 def _conv_on_cpu(x: jax.Array, w: jax.Array, geometry: Geometry, groups: int) -> jax.Array:
     """XLA's own convolution, always on two spatial axes: on one or three it is 50 times slower."""
     shape = (x.shape[0], *out_shape(geometry), w.shape[-1])
     if groups == 1 and patches.suits_space_to_depth(geometry, x.shape[-1]):
         x, w, geometry = patches.space_to_depth(x, w, geometry)
+    if groups == 1 and not HAS_CPU_CONVOLUTION:
+        rows = patches.extract(lax.optimization_barrier(x), geometry)
+        return _dot_on_cpu(lax.collapse(rows, 0, -1), lax.collapse(w, 0, -1), 0).reshape(shape)
     if len(geometry) == 1:
         x, w, geometry = x[:, None], w[None], (Axis(1, 1), *geometry)
     if len(geometry) == 3:
