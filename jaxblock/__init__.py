@@ -1,5 +1,7 @@
 """Exact int8 inference and blocked memory layouts for JAX."""
 
+import importlib as _importlib
+
 from jaxblock import tflite
 from jaxblock.backends.choice import Plan, explain, use_backend
 from jaxblock.backends.weights import PackedWeights
@@ -73,3 +75,10 @@ __all__ = [
     "unpack",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> object:
+    # These two need an extra, so they are imported on first use.
+    if name in ("nnx", "plot"):
+        return _importlib.import_module(f"jaxblock.{name}")
+    raise AttributeError(f"module 'jaxblock' has no attribute {name!r}")

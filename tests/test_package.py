@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import jaxblock as jb
 
 ROOT = Path(jb.__file__).parent.parent
@@ -15,7 +17,7 @@ LAYERS = [
     {"jaxblock.backends"},
     {"jaxblock.ops"},
     {"jaxblock.tflite"},
-    {"jaxblock.plot", "jaxblock.cli"},
+    {"jaxblock.plot", "jaxblock.cli", "jaxblock.nnx"},
     {"jaxblock.__init__", "jaxblock.__main__", "jaxblock"},
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
@@ -47,13 +49,22 @@ def test_imports_point_down_and_only_at_public_jax():
                 assert LEVEL.get(part, len(LAYERS)) < LEVEL[importer], f"{path} imports {module}"
 
 
-def test_importing_starts_no_backend_and_loads_no_pallas():
+def test_importing_starts_no_backend_and_loads_no_pallas_or_extra():
     # A backend that did start would fail on this platform's name.
     script = """
 import sys, jax
 jax.config.update("jax_platforms", "none")
 import jaxblock
 jaxblock.output_stage(0.5, [0.1, 0.2], 0.3, activation="relu6")
-assert not {"jax.experimental.pallas", "matplotlib"} & set(sys.modules)
+assert not {"jax.experimental.pallas", "flax", "matplotlib", "PIL"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
+
+
+@pytest.mark.parametrize(("part", "package"), [("nnx", "flax"), ("plot", "matplotlib")])
+def test_a_missing_extra_gives_its_install_command(part, package, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.delitem(sys.modules, f"jaxblock.{part}", raising=False)
+    monkeypatch.delitem(vars(jb), part, raising=False)
+    with pytest.raises(ImportError, match=f"pip install {package}$"):
+        getattr(jb, part)

@@ -1,6 +1,5 @@
 import importlib
 import io
-import sys
 
 import numpy as np
 import pytest
@@ -79,10 +78,3 @@ def test_a_patch_names_the_pixels_that_im2col_reads(shape):
 def test_errors(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
-
-
-def test_a_missing_extra_gives_its_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
-    monkeypatch.delitem(sys.modules, "jaxblock.plot")
-    with pytest.raises(ImportError, match=r'pip install "\.\[plot\]"'):
-        importlib.import_module("jaxblock.plot")

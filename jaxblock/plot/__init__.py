@@ -3,7 +3,7 @@
 try:
     import matplotlib  # noqa: F401
 except ImportError as error:
-    raise ImportError('jaxblock.plot needs Matplotlib: pip install ".[plot]"') from error
+    raise ImportError("jaxblock.plot needs Matplotlib: pip install matplotlib") from error
 
 from jaxblock.plot.layouts import layout
 from jaxblock.plot.patches import im2col
