@@ -47,7 +47,7 @@ def quantizing_reorder(
     """
     layout, dtype = Layout(layout), checks.dtype_among("dtype", dtype, _DTYPES)
     if not isinstance(x, BlockedArray):
-        x = pack(x, layout.letters, source)
+        x = pack(x if isinstance(x, jax.Array) else _narrowed(x), layout.letters, source)
     elif source is not None:
         raise ValueError(f"source is for plain arrays, and {x} knows its order; leave it out")
     checks.dtype_among("x's dtype", x.dtype, _DTYPES)
@@ -60,6 +60,13 @@ def quantizing_reorder(
     src = parameters(src_scale, src_zero_point, x.dtype)
     dst = parameters(dst_scale, dst_zero_point, dtype)
     return _convert(x, (*src, *dst), layout, dtype)
+
+
+def _narrowed(x: Numbers) -> Array:
+    """Python's and NumPy's 64-bit defaults in 32 bits, whether or not `jax_enable_x64` is on."""
+    if (array := checks.as_array(x)).dtype == np.int64:
+        return checks.integers("x", array)
+    return array.astype(np.float32) if array.dtype == np.float64 else array
 
 
 def _dimension(axis: int | str | None, layout: Layout) -> int:
