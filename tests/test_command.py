@@ -97,6 +97,14 @@ def test_labels_as_text(command, tmp_path, text):
     assert "(4 of 5)" in command("run m.tflite --labels labels.txt x.npy")
 
 
+def test_an_accent_matches_however_it_is_stored(command, tmp_path):
+    image = pytest.importorskip("PIL.Image", reason="Pillow is not installed")
+    image.new("RGB", (1, 1), (0, 9, 0)).save(tmp_path / "e\u0301.png")
+    write_identity("rgb.tflite", (1, 1, 1, 3))
+    (tmp_path / "labels.csv").write_text("\u00e9.png,1", encoding="utf-8")
+    assert "(1 of 1)" in command("run rgb.tflite . --labels labels.csv")
+
+
 def test_images(command, tmp_path):
     image = pytest.importorskip("PIL.Image", reason="Pillow is not installed")
     (folder := tmp_path / "in" / "more").mkdir(parents=True)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import csv
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -82,9 +83,10 @@ def _by_name(
             f"line {number} of {path} names an image, but the samples are not images; give one "
             "class number a line"
         )
+    names = list(map(_composed, names))
     found: dict[str, int] = {}
     for number, name, label in entries:
-        key = PurePosixPath((name or "").replace("\\", "/")).as_posix()
+        key = PurePosixPath(_composed(name or "").replace("\\", "/")).as_posix()
         if found.setdefault(key, label) != label:
             raise ValueError(f"line {number} of {path} gives {name!r} a second, different class")
     # A bare file name will do where only one image has it.
@@ -93,6 +95,11 @@ def _by_name(
     if missing := [name for name, key in zip(names, keys, strict=True) if key not in found]:
         raise ValueError(f"{path} has no label for {len(missing)} image(s), such as {missing[0]!r}")
     return np.array([found[key] for key in keys])
+
+
+def _composed(name: str) -> str:
+    """macOS may store an accent in a file's name as a character of its own."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _rows(lines: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
