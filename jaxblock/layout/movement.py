@@ -47,13 +47,14 @@ def move(
     }
     before, after = _cut_digits(source, cuts), _cut_digits(target, cuts)
     axes = (*range(len(batch)), *(len(batch) + before.index(digit) for digit in after))
-    # Padding should happen in the same pass, and a convolution or a dot can absorb a transpose
-    # between plain layouts altogether.
-    fuse = fuse or tuple(whole) != dims or not (source.blocks or target.blocks)
+    transpose = (
+        transposes.transpose if source.blocks or target.blocks else transposes.transpose_plain
+    )
+    fuse = fuse or tuple(whole) != dims  # Padding should happen in the same pass.
 
     data = resize(data, batch + source.physical_shape(whole))
     data = data.reshape(*batch, *(sizes[digit] for digit in before))
-    data = data.transpose(axes) if fuse else transposes.transpose(data, axes)
+    data = data.transpose(axes) if fuse else transpose(data, axes)
     data = data.reshape(batch + target.physical_shape(whole))
     data = resize(data, batch + target.physical_shape(dims))
     # Only where the source had padding can something other than zero have been carried over.

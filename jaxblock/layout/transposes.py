@@ -26,6 +26,26 @@ def transpose(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     return _transpose_p.bind(x, axes=axes)
 
 
+def transpose_plain(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """`x.transpose(axes)`, left for a convolution or a dot to absorb.
+
+    On a GPU none absorbs bytes, which XLA tiles well only when neighbouring axes are merged.
+    """
+    if x.dtype not in (jnp.int8, jnp.uint8) or not _is_large_and_whole(x):
+        return x.transpose(axes)
+    shape, merged = _merge(x.shape, axes)
+    if len(shape) in (1, x.ndim):
+        return x.transpose(axes)
+
+    def as_merged(x: jax.Array) -> jax.Array:
+        # XLA undoes any reshape that it can see.
+        flat = lax.optimization_barrier(x.ravel())
+        moved = lax.optimization_barrier(flat.reshape(shape).transpose(merged).ravel())
+        return moved.reshape([x.shape[axis] for axis in axes])
+
+    return lax.platform_dependent(x, cuda=as_merged, default=lambda x: x.transpose(axes))
+
+
 def on_cpu(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """Merges axes, and keeps the reshapes out of the transposing loop where they slow it down."""
     shape, merged = _merge(x.shape, axes)
@@ -75,7 +95,13 @@ def _as_words(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     thin = min(x.shape[-2], x.shape[axes[-2]]) < 4
     width = 8 if x.shape[-1] == 8 and thin else 4
     words = lax.bitcast_convert_type(x.reshape(-1, width), _uint(width))
-    return words.reshape(*x.shape[:-1], -1).transpose(axes)
+    words = words.reshape(*x.shape[:-1], -1)
+    if width == 8 and x.shape[-2] < 4:
+        # That loop would read each cache line once for every plane; a stack reads it once.
+        rest = [axis - (axis > x.ndim - 2) for axis in axes if axis != x.ndim - 2]
+        planes = [plane.transpose(rest) for plane in jnp.unstack(words, axis=-2)]
+        return jnp.stack(planes, axes.index(x.ndim - 2))
+    return words.transpose(axes)
 
 
 def _by_rows(x: jax.Array, axes: Sequence[int]) -> jax.Array:

@@ -85,9 +85,9 @@ def choice(name: str, value: object, allowed: Collection[object]) -> None:
 
 def per_channel(name: str, value: Array, channels: int) -> Array:
     """`value` with shape () or (channels,)."""
-    if value.shape in ((), (1,)):
-        return value.reshape(())
-    if value.shape != (channels,):
+    if value.shape == (1,):
+        return as_array(value).reshape(())  # Under jit, reshaping a device's array would trace it.
+    if value.shape not in ((), (channels,)):
         raise ValueError(
             f"{name} has shape {value.shape}; give one value, or one for each of the "
             f"{channels} channels"

@@ -15,6 +15,7 @@ WEIGHTS = (0, 2, 5, 3, 1, 4)
 CASES = [
     ((2, 5, 4, 16), (0, 2, 1, 3), ("u32", None, None)),
     ((2, 5, 2, 8), (0, 2, 1, 3), ("u64", None, None)),
+    ((5, 2, 3, 8), (2, 1, 0, 3), ("u64", None, None)),
     ((2, 5, 3, 6), (0, 2, 1, 3), (None, None, None)),
     ((2, 16, 3, 4, 4, 9), WEIGHTS, ("u32", "u64", "u64")),
     ((1, 16, 3, 8, 2, 3), WEIGHTS, (None, "u32", "u64")),
@@ -43,7 +44,8 @@ def test_every_phrasing_is_the_transpose(phrasing):
 def test_which_transposes_move_words_on_a_gpu(shape, axes, words):
     for dtype, word in zip(DTYPES, words, strict=True):
         jaxpr = jax.make_jaxpr(transposes.on_gpu, 1)(random_bits(shape, dtype), axes)
-        *_, last = (e.outvars[0].aval for e in jaxpr.eqns if e.primitive.name == "transpose")
+        moves = ("transpose", "concatenate", "stack")
+        *_, last = (e.outvars[0].aval for e in jaxpr.eqns if e.primitive.name in moves)
         if word:
             assert last.dtype == word.replace("u", "uint")
         else:
@@ -74,3 +76,13 @@ def test_a_large_pack_exports_for_every_platform():
     assert "bitcast_convert" in exported.mlir_module()
     result = jax.export.deserialize(exported.serialize()).call(W)
     assert_same(np.asarray(result).ravel(), oracle.buffer(W, "ABcd4b16a4b"))
+
+
+def test_large_bytes_change_between_plain_layouts_with_their_axes_merged_on_a_gpu():
+    x = random_bits((4, 32, 32, 64), "int8")
+    to_nchw = jax.jit(lambda x: jb.pack(x, "nchw", source="nhwc").data)
+    for platform, transposed in {"cuda": "4x64x1024xi8", "cpu": "4x64x32x32xi8"}.items():
+        program = to_nchw.trace(x).lower(lowering_platforms=(platform,)).as_text()
+        (line,) = (line for line in program.splitlines() if "stablehlo.transpose" in line)
+        assert line.endswith(f"tensor<{transposed}>")
+    assert_same(to_nchw(x), x.transpose(0, 3, 1, 2))
