@@ -25,7 +25,7 @@ def inspect(args: argparse.Namespace) -> None:
         operands = [jax.ShapeDtypeStruct((runs, *x.shape), x.dtype) for x in layer.inputs]
         with target.known_from(model):  # `run` gives each device a program of its own.
             plans = explain(layer._kernel, *operands)
-        plan = next(iter(plans), None)  # Only layers with weights have a choice of backend.
+        plan = next(iter(plans), None)  # Most operators have no choice of backend.
         for backend, why in plan.skipped.items() if plan else ():
             reasons.setdefault(f"not {backend}: {why}", []).append(index)
         y, weights = layer.output, layer._kernel.arrays.get("weights")
