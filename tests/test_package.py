@@ -66,5 +66,5 @@ def test_a_missing_extra_gives_its_install_command(part, package, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, f"jaxblock.{part}", raising=False)
     monkeypatch.delitem(vars(jb), part, raising=False)
-    with pytest.raises(ImportError, match=f"pip install {package}$"):
+    with pytest.raises(ImportError, match=f"pip install {package}"):
         getattr(jb, part)

@@ -1,9 +1,11 @@
 """Int8 counterparts of Flax's `nnx.Linear` and `nnx.Conv`, and a call that swaps them in."""
 
 try:
-    import flax  # noqa: F401
+    from flax import nnx as _nnx  # noqa: F401
 except ImportError as error:
-    raise ImportError("jaxblock.nnx needs Flax: pip install flax") from error
+    raise ImportError(
+        'jaxblock.nnx needs Flax, and a JAX that Flax works with: pip install flax "jax<0.12.2"'
+    ) from error
 
 from jaxblock.nnx.layers import QConv, QLinear
 from jaxblock.nnx.models import quantize_model
