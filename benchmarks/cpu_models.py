@@ -2,8 +2,7 @@
 
     python -m benchmarks.cpu_models MODEL.tflite ...
 
-It needs the ai-edge-litert package. All get the same number of threads, though the reference
-kernels use only one.
+It needs the ai-edge-litert package. All get the same number of threads.
 """
 
 import contextlib

@@ -133,6 +133,11 @@ def test_a_failed_build_leaves_it_to_xla(compiler, tmp_path):
     assert builds(tmp_path) == 1
 
 
+def test_a_build_that_does_not_load_leaves_it_to_xla(compiler):
+    compiler('echo junk > "$output"; exit')
+    assert "built does not load" in reason_for_xla()
+
+
 @pytest.mark.parametrize(("setting", "macros"), [("avx512_vnni", "__AVX2__"), ("avx2", "__SSE2__")])
 def test_an_older_cpu_leaves_it_to_xla(compiler, setting, macros, monkeypatch):
     compiler(macros=macros)

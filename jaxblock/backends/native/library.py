@@ -93,11 +93,15 @@ def _load(setting: str, compiler: str, cache: str) -> Library | str:
         path = Path(os.path.expanduser(cache), f"{instructions.name}-{key}", "kernel.so")
         if not _is_whole(path):
             _build(path, compiler, instructions)
-        handler = ctypes.CDLL(str(path.absolute())).jaxblock_convolve
     except _UnavailableError as error:
         return str(error)
     except OSError as error:
         return f"it cannot keep its kernel in {cache} ({error}); JAXBLOCK_CACHE sets the folder"
+    try:
+        handler = ctypes.CDLL(str(path.absolute())).jaxblock_convolve
+    except OSError as error:
+        fix = "; add -static-libstdc++ to CXX" if "libstdc++" in str(error) else ""
+        return f"the kernel that {compiler!r} built does not load ({error}){fix}"
     name = f"jaxblock_native_{instructions.name}_{key}"
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
     return Library(name, instructions)
