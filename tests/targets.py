@@ -29,10 +29,16 @@ KERNEL_CALLS = {
 }
 
 needs_gpu_kernels = pytest.mark.skipif(not HAS_GPU_KERNELS, reason="the kernels need JAX 0.11.2")
+not_on_gpu = pytest.mark.skipif(jax.default_backend() == "gpu", reason="is interpreted on a CPU")
 needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
 needs_native = pytest.mark.skipif(not HAS_NATIVE, reason="needs one x86-64 CPU and a compiler")
 
-MARKS = {"xla": (), "native": needs_native, "mosaic_gpu": needs_gpu_kernels, "mosaic_tpu": ()}
+MARKS = {
+    "xla": (),
+    "native": needs_native,
+    "mosaic_gpu": needs_gpu_kernels,
+    "mosaic_tpu": not_on_gpu,
+}
 BACKENDS = [pytest.param(name, marks=marks) for name, marks in MARKS.items()]
 IM2COL_BACKENDS = [each for each in BACKENDS if each.values != ("native",)]
 

@@ -142,6 +142,9 @@ def _finish(acc: jax.Array, operands: Any) -> jax.Array:
 def _why_not_here(target: Target, interpret: bool) -> str | None:
     if not interpret and not _SUPPORTED.match(target.kind):
         return f"it needs a TPU v5e, v5p, v6e or 7x, but the target is {target.kind}"
+    # Interpreted, the kernel is XLA's int8 dot, which can be wrong on a GPU.
+    if interpret and not target.kind.startswith(("cpu", "TPU")):
+        return f"it is interpreted on a CPU, not on {target.kind}; use jax.default_device"
     return adapters.MAY_BE_SHARDED if target.may_be_sharded else None
 
 

@@ -29,12 +29,13 @@ def transpose(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
 def transpose_plain(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """`x.transpose(axes)`, left for a convolution or a dot to absorb.
 
-    On a GPU none absorbs bytes, which XLA tiles well only when neighbouring axes are merged.
+    On a GPU none absorbs bytes. XLA tiles them well only if the axes that become the innermost are
+    merged, though merging slows the way back.
     """
     if x.dtype not in (jnp.int8, jnp.uint8) or not _is_large_and_whole(x):
         return x.transpose(axes)
     shape, merged = _merge(x.shape, axes)
-    if len(shape) in (1, x.ndim):
+    if len(shape) == 1 or shape[merged[-1]] == x.shape[axes[-1]]:
         return x.transpose(axes)
 
     def as_merged(x: jax.Array) -> jax.Array:

@@ -11,7 +11,9 @@ from pallas_kernels.geometry import Axis
 from pallas_kernels.tpu import tiles as tiling
 from tests import reference
 from tests.support import assert_same, random_integers, random_stage, stage_and_oracle
-from tests.targets import ON_TPU, lower_for_tpu, pretend, run, sampled
+from tests.targets import ON_TPU, lower_for_tpu, not_on_gpu, pretend, run, sampled
+
+pytestmark = not_on_gpu
 
 X, W = (random_integers(np.random.default_rng(0), s) for s in [(1, 6, 6, 16), (3, 3, 16, 16)])
 
@@ -143,3 +145,8 @@ def test_tiles_waste_little_on_real_layers():
         tiles = tiling.choose_tiles(batch, geometry, channels, channels)
         covered = np.prod(tiling.counts((batch, side, side), tiles.box)) * np.prod(tiles.box)
         assert covered <= 1.2 * batch * side**2, tiles
+
+
+def test_it_is_not_interpreted_on_a_gpu():
+    with pretend("NVIDIA H100"), pytest.raises(ValueError, match="on a CPU, not on NVIDIA H100"):
+        jb.explain(jb.qconv, X, W, backend="mosaic_tpu", interpret=True)
