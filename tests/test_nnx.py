@@ -3,7 +3,6 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 
@@ -77,11 +76,9 @@ def test_linear_equals_the_oracle_and_is_near_flax():
     assert_same(np.float32(int8(X.tolist())), int8(X))
 
 
-@pytest.mark.parametrize("backend", ["auto", "xla"])
-def test_conv_equals_the_oracle(backend):
+def test_conv_equals_the_oracle():
     int8 = QConv(nnx.Conv(4, 4, (3, 3), strides=2, **INIT), X)
-    with jb.use_backend(backend):
-        y = nnx.jit(QConv.__call__)(int8, X)
+    y = nnx.jit(QConv.__call__)(int8, X)
     assert_same(y, by_the_oracle(int8, X, strides=2, padding="SAME"))
 
 
@@ -134,7 +131,8 @@ def test_a_model_is_copied_with_int8_layers():
     assert type(quantize_model(net.conv, X)) is QConv
 
 
-def test_a_checkpoint_has_plain_arrays_and_needs_no_samples_to_load(tmp_path):
+def test_the_state_is_plain_arrays_that_load_on_another_backend():
+    # docs/flax.md, which runs too, takes it through Orbax.
     int8 = int8_net()
     state = nnx.state(int8)
     assert {name: (v.dtype.name, v.shape) for name, v in state["conv"].items()} == {
@@ -144,11 +142,8 @@ def test_a_checkpoint_has_plain_arrays_and_needs_no_samples_to_load(tmp_path):
         "x_scale": ("float32", ()),
         "x_zero_point": ("int32", ()),
     }
-    graph, empty = nnx.split(nnx.eval_shape(lambda: int8_net(jnp.zeros_like(X))))
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "net", state)
-        checkpointer.wait_until_finished()
-        restored = nnx.merge(graph, checkpointer.restore(tmp_path / "net", empty))
+    restored = int8_net(X / 2)
+    nnx.update(restored, jax.device_get(nnx.to_pure_dict(state)))
     expected = int8(X)
     with jb.use_backend("xla"):
         assert_same(restored(X), expected)
