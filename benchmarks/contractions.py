@@ -112,7 +112,8 @@ def main() -> None:
         return
     print("µs of kernel time. 'traced' has the bias and the stage as arguments, not as constants.")
     ratios = []
-    for job, seconds in waves.measure(prepare, [*MATMULS, *TRANSFORMER_ROWS, *RESNET, *OTHERS]):
+    jobs: list[Layer | int] = [*MATMULS, *TRANSFORMER_ROWS, *RESNET, *OTHERS]
+    for job, seconds in waves.measure(prepare, jobs):
         if isinstance(job, Layer):
             layer = job
         else:
