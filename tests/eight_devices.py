@@ -24,7 +24,7 @@ X, W, A, B = (
 )
 STAGE, FINISH = stage_and_oracle("FixedPoint", RNG.integers(2**30, 2**31, 32), 10)
 BIAS = RNG.integers(-999, 999, 32, np.int32)
-WHOLE, ROWS, COLUMNS, CHANNELS = jax.P(), jax.P("x"), jax.P(None, "x"), jax.P(None, None, None, "x")
+WHOLE, ROWS, COLUMNS = jax.P(), jax.P("x"), jax.P(None, "x")
 KINDS = [AxisType.Explicit, AxisType.Auto]
 MATMUL = {"a_zero_point": 3, "b_zero_point": -2, "bias": BIAS}
 CONV = {"padding": "SAME", "x_zero_point": 3, "w_zero_point": -2, "bias": BIAS}

@@ -10,4 +10,6 @@ matmul and convolution it has:
 
 For patches it has `why_not_im2col(patches, dtype, target, interpret)` and
 `im2col(x, pad_value, patches, problem, interpret)`.
+
+One that sets `FUSES_RESIDUAL` finds a residual sum in its problem. For the others, XLA adds it.
 """
