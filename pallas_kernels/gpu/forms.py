@@ -71,7 +71,9 @@ def forms(layer: Gemm, zero_point: bool, may_widen: bool) -> Iterator[Form]:
     widths, rows = [1], [0]
     if min(layer.channels, layer.features) < _MOST_CHANNELS and may_widen:
         widths = [n for n in (1, 2, 4, 8, 16) if layer.pixels[-1] % n == 0]
-    if layer.geometry and layer.channels < 4 * ALIGNMENT:
+    # The kernel that unfolds counts words, which may be single bytes, in 31 bits.
+    padded_bytes = layer.batch * math.prod(a.padded for a in layer.geometry) * layer.channels
+    if layer.geometry and layer.channels < 4 * ALIGNMENT and padded_bytes < 2**31:
         down = (Axis(1, 1), *layer.geometry)[-2]
         rows += sorted({down.taps, min(down.stride, down.taps) if down.dilation == 1 else 1})
     found = [Form(n, count, PLANES if zero_point else 1) for n in widths for count in rows]

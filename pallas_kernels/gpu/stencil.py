@@ -95,6 +95,9 @@ def _launch(
     shape = (batch, *out_shape(geometry), x.shape[-1])
     threads = (batch, pl.cdiv(down.out, rows), across.out, quads)
 
+    if max(x.size, math.prod(shape)) // QUAD >= 2**30:  # A vmap may have joined several batches.
+        raise ValueError(f"{name} counts words in 30 bits, too few for {x.shape}; split the batch")
+
     def kernel(inputs: Any, out_gmem: Any) -> None:
         x_gmem, pad_gmem, refs = inputs
         # Unsigned, because dividing by a constant then takes fewer instructions.

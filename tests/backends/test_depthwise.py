@@ -1,5 +1,6 @@
 """The Hopper kernel for depthwise convolution."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -8,7 +9,7 @@ from pallas_kernels.gpu import tiles as tiling
 from tests.ops.test_conv import check
 from tests.ops.test_residual import drawn
 from tests.support import STAGE_KINDS, assert_same
-from tests.targets import ON_HOPPER, needs_gpu_kernels, run, sample
+from tests.targets import ON_HOPPER, lower_for_gpu, needs_gpu_kernels, run, sample
 
 pytestmark = needs_gpu_kernels
 
@@ -53,3 +54,9 @@ def test_what_it_declines_is_named(x_shape, w_shape, reason):
     x, w = np.ones(x_shape, np.int8), np.ones(w_shape, np.int8)
     with pytest.raises(ValueError, match=reason):
         jb.qconv(x, w, groups=4 // w_shape[-2], backend="mosaic_gpu", interpret=True)
+
+
+def test_a_vmap_beyond_its_indices_is_refused():
+    x = jax.ShapeDtypeStruct((64, 64, 128, 128, 64), np.int8)
+    with pytest.raises(ValueError, match="counts words in 30 bits"):
+        lower_for_gpu(jax.vmap(lambda x: jb.qmax_pool(x, 2)), x)

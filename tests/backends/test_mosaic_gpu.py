@@ -243,6 +243,13 @@ def test_the_largest_tiles_fit_shared_memory(resident, monkeypatch):
     assert "mosaic_gpu" in lower_for_gpu(jb.qmatmul, a, a)
 
 
+def test_an_image_beyond_31_bits_is_not_unfolded():
+    geometry = (Axis(299, 3, 2),) * 2
+    for batch, unfolds in [(8000, True), (8100, False)]:
+        every = forms.forms(tiling.Gemm(batch, geometry, 3, 32), False, True)
+        assert any(form.rows for form in every) == unfolds
+
+
 def test_equal_layers_share_one_kernel():
     def network(x):
         x = x[::-1]  # Only a result, not an argument, has the pretended device in its type.

@@ -75,8 +75,6 @@ def _run_mapped(
         return Config(_cut(sizes, problem.stage, cores), config.roundings, cores)
 
     def merged(problem: Problem, sizes: Sizes) -> jax.Array:
-        if sizes.groups > 1 and (reason := stencils.why_not(sizes)):
-            raise ValueError(f"backend 'mosaic_gpu' cannot map over {count} batches: {reason}")
         return run(problem, sizes, recut(sizes, config.cores), interpret)
 
     if (y := adapters.as_one_batch(problem, mapped, count, sizes, merged)) is not None:
