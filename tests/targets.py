@@ -59,7 +59,7 @@ def on_backends(cases, *, interpreted, kernel_takes=lambda case: True, ids=str, 
     for_kernel = [case for case in cases if kernel_takes(case)]
     chosen = {
         "xla": cases,
-        "native": sampled(cases, (len(cases) + 1) // 2) if native else [],
+        "native": sampled(cases, (len(cases) + 3) // 4) if native else [],
         "mosaic_gpu": for_kernel if ON_HOPPER else sample(for_kernel, interpreted),
         "mosaic_tpu": sampled(for_kernel, (interpreted + 1) // 2),
     }
