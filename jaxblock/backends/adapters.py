@@ -1,7 +1,6 @@
 """What the adapters to the kernels share."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,6 @@ import jax
 from jax import lax
 
 from jaxblock.backends.problem import Problem, Sizes, is_per_row
-from jaxblock.backends.xla import patches
 
 MAY_BE_SHARDED = (
     "the operands may be on several devices, and XLA cannot split a kernel; call the op inside "
@@ -62,12 +60,3 @@ def one_by_one(run: Callable[..., jax.Array], mapped: Any, *arguments: Any) -> j
         return run(*jax.tree.unflatten(tree, (a if part is None else part for a, part in pairs)))
 
     return lax.map(one, [leaf if flag else None for leaf, flag in zip(leaves, flags, strict=True)])
-
-
-def kernel_sizes(sizes: Sizes) -> Sizes:
-    """The problem as a kernel gets it: a network's stem goes through `space_to_depth`."""
-    if not patches.suits_space_to_depth(sizes.geometry, sizes.channels):
-        return sizes
-    channels = sizes.channels * math.prod(axis.stride for axis in sizes.geometry)
-    geometry = patches.folded_geometry(sizes.geometry)
-    return dataclasses.replace(sizes, channels=channels, geometry=geometry)

@@ -1,6 +1,8 @@
 """The adapter to the TPU kernels."""
 
+import dataclasses
 import functools
+import math
 import re
 from typing import Any
 
@@ -34,9 +36,7 @@ def why_not(sizes: Sizes, target: Target, interpret: bool) -> str | None:
         return "it has no grouped or depthwise convolution"
     if sizes.is_empty:
         return None
-    return _why_not_unroll(adapters.kernel_sizes(sizes).geometry) or (
-        None if _tiles(sizes) else _TOO_LARGE
-    )
+    return _why_not_unroll(_kernel_sizes(sizes).geometry) or (None if _tiles(sizes) else _TOO_LARGE)
 
 
 def why_not_im2col(
@@ -155,5 +155,14 @@ def _why_not_unroll(geometry: Geometry) -> str | None:
 
 
 def _tiles(sizes: Sizes) -> tiling.Tiles | None:
-    s = adapters.kernel_sizes(sizes)
+    s = _kernel_sizes(sizes)
     return tiling.choose_tiles(s.batch, s.geometry, s.channels, s.features)
+
+
+def _kernel_sizes(sizes: Sizes) -> Sizes:
+    """The problem as the kernel gets it: a network's stem goes through `space_to_depth`."""
+    if not patches.suits_space_to_depth(sizes.geometry, sizes.channels):
+        return sizes
+    channels = sizes.channels * math.prod(axis.stride for axis in sizes.geometry)
+    geometry = patches.folded_geometry(sizes.geometry)
+    return dataclasses.replace(sizes, channels=channels, geometry=geometry)

@@ -59,6 +59,13 @@ class Problem(NamedTuple):
     stage: OutputStage | None
     residual: tuple[jax.Array, Addition] | None = None
 
+    def plus_residual(self, y: jax.Array) -> jax.Array:
+        """y with any residual added under XLA, for when a kernel has not done it."""
+        if self.residual is None:
+            return y
+        b, add = self.residual
+        return add(y, b)
+
 
 def is_per_row(parameter: jax.Array) -> bool:
     """Whether a fitted stage's parameter is (*rows, 1), and not () or (features,)."""

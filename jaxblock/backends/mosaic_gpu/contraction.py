@@ -47,7 +47,7 @@ def configure(sizes: Sizes, stage: OutputStage | None, target: Target, interpret
 def run(problem: Problem, sizes: Sizes, config: Config, interpret: bool) -> jax.Array:
     if sizes.is_empty:
         y = xla.run(problem._replace(residual=None), sizes, xla.Config(), False)
-        return y if problem.residual is None else problem.residual[1](y, problem.residual[0])
+        return problem.plus_residual(y)
     launch = jax.custom_batching.custom_vmap(lambda p: _launch(p, sizes, config, interpret))
     launch.def_vmap(
         lambda count, mapped, p: (_run_mapped(p, mapped[0], count, sizes, config, interpret), True)

@@ -55,7 +55,7 @@ def depthwise(
     y = adapters.varying_like(problem, y[..., : sizes.features].reshape(sizes.out_shape))
     if not fused and problem.stage is not None:
         y = stages.apply(problem.stage, y, mul_high_under_xla)
-    return y if problem.residual is None else problem.residual[1](y, problem.residual[0])
+    return problem.plus_residual(y)
 
 
 def why_not_pool(sizes: Sizes, target: Target, interpret: bool) -> str | None:
