@@ -11,5 +11,8 @@ matmul and convolution it has:
 For patches it has `why_not_im2col(patches, dtype, target, interpret)` and
 `im2col(x, pad_value, patches, problem, interpret)`.
 
+One that has a pooling kernel has `why_not_pool(sizes, target, interpret)`,
+`configure_pool(sizes, target, interpret)` and `max_pool(x, geometry, config, interpret)`.
+
 One that sets `FUSES_RESIDUAL` finds a residual sum in its problem. For the others, XLA adds it.
 """

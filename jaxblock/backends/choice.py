@@ -69,8 +69,8 @@ class Route:
     backend: str
     config: Hashable
     interpret: bool
-    # XLA's config, if a kernel was chosen for a device that the operands may turn out not to be on.
-    elsewhere: Hashable | None
+    # XLA's route, if a kernel was chosen for a device that the operands may turn out not to be on.
+    elsewhere: Route | None = None
 
 
 @contextlib.contextmanager
@@ -143,15 +143,16 @@ def route(
     elif interpret and skipped and not is_pallas:
         warnings.warn(f"no kernel can be interpreted for {plan}", stacklevel=2)
     guessed = name == "auto" and is_pallas and not interpret
-    return Route(chosen, config, plan.interpret, configure(xla, device, False) if guessed else None)
+    elsewhere = Route("xla", configure(xla, device, False), False) if guessed else None
+    return Route(chosen, config, plan.interpret, elsewhere)
 
 
 def follow(route: Route, run: Callable[[Any, Hashable, bool], jax.Array]) -> jax.Array:
     """Calls `run(backend module, config, interpret)` as the route says."""
     backend = BACKENDS[route.backend]
-    if route.elsewhere is None:
+    if (elsewhere := route.elsewhere) is None:
         return run(backend, route.config, route.interpret)
     return lax.platform_dependent(
-        default=lambda: run(xla, route.elsewhere, False),
+        default=lambda: follow(elsewhere, run),
         **{backend.PLATFORM: lambda: run(backend, route.config, False)},
     )

@@ -1,19 +1,18 @@
 """Quantized pooling. Results have the scale and zero point of the input."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jaxblock.backends import adapters, choice, mosaic_gpu, xla
+from jaxblock.backends import choice
 from jaxblock.backends.problem import Sizes
+from jaxblock.backends.xla.pooling import reduce_windows
 from jaxblock.ops import operands
 from jaxblock.quantization.checks import Array
-from pallas_kernels.geometry import Geometry, kernel_shape
+from pallas_kernels.geometry import Geometry
 
 
 def qmax_pool(
@@ -32,25 +31,30 @@ def qmax_pool(
         window_shape: One size, or one per spatial axis.
         strides: One, or one per spatial axis.
         padding: "SAME", "VALID", one count, or a count or (before, after) per spatial axis.
-        backend: As for `qconv`. Only "mosaic_gpu" has a pooling kernel; the others leave it to XLA.
+        backend: As for `qconv`. One that has no pooling kernel leaves the call to XLA.
         interpret: Whether to interpret a kernel on the CPU. None leaves it to `use_backend`.
     """
     image, geometry = _checked(x, window_shape, strides, padding)
     channels = image.shape[-1]
     sizes = Sizes(len(image), channels, channels, channels, geometry)
+    name, _ = choice.requested(backend, interpret)
+    # A whole model must run under `use_backend`, pools included.
+    if not image.size or (name != "auto" and not hasattr(choice.BACKENDS[name], "max_pool")):
+        name = "xla"
 
     def why_not(module: Any, *where: Any) -> str | None:
-        if module is mosaic_gpu:
-            return module.why_not_pool(sizes, *where)
-        return None if module is xla else "it has no pooling kernel"
+        has_kernel = hasattr(module, "max_pool")
+        return module.why_not_pool(sizes, *where) if has_kernel else "it has no pooling kernel"
 
-    def configure(module: Any, *where: Any) -> int | None:
-        return None if module is xla else module.pool_rows(sizes, *where)
-
-    name, _ = choice.requested(backend, interpret)
-    name = name if name in ("auto", "mosaic_gpu") and image.size else "xla"
-    shapes = f"{image.dtype}{list(image.shape)} -> {list(sizes.out_shape)}"
-    route = choice.route("qmax_pool", shapes, why_not, configure, image, name, interpret)
+    route = choice.route(
+        "qmax_pool",
+        f"{image.dtype}{list(image.shape)} -> {image.dtype}{list(sizes.out_shape)}",
+        why_not,
+        lambda module, *where: module.configure_pool(sizes, *where),
+        image,
+        name,
+        interpret,
+    )
     return _max_pool(image, geometry, route)
 
 
@@ -88,30 +92,14 @@ def _checked(
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _max_pool(x: jax.Array, geometry: Geometry, route: choice.Route) -> jax.Array:
-    def run(module: Any, rows: Any, interpret: bool) -> jax.Array:
-        if module is xla:
-            return _reduce(x, np.iinfo(x.dtype).min, lax.max, geometry)
-        return adapters.map_as_batch(lambda x: module.max_pool(x, geometry, rows, interpret), x)
-
-    return choice.follow(route, run)
+    return choice.follow(route, lambda module, *how: module.max_pool(x, geometry, *how))
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _avg_pool(x: jax.Array, geometry: Geometry) -> jax.Array:
-    sums = _reduce(x.astype(jnp.int32), 0, lax.add, geometry)
+    sums = reduce_windows(x.astype(jnp.int32), 0, lax.add, geometry)
     counts = jnp.ones_like(sums)
     for dim, axis in enumerate(geometry, 1):
         start = lax.broadcasted_iota(jnp.int32, sums.shape, dim) * axis.stride - axis.before
         counts *= jnp.minimum(start + axis.taps, axis.size) - jnp.maximum(start, 0)
     return lax.div(sums + jnp.sign(sums) * (counts >> 1), counts).astype(x.dtype)
-
-
-def _reduce(x: jax.Array, start: int, combine: Callable, geometry: Geometry) -> jax.Array:
-    return lax.reduce_window(
-        x,
-        x.dtype.type(start),
-        combine,
-        (1, *kernel_shape(geometry), 1),
-        (1, *(axis.stride for axis in geometry), 1),
-        ((0, 0), *((axis.before, axis.after) for axis in geometry), (0, 0)),
-    )

@@ -5,7 +5,7 @@ import pytest
 import jaxblock as jb
 from tests import reference
 from tests.support import assert_same, random_integers
-from tests.targets import needs_gpu_kernels, run
+from tests.targets import needs_gpu_kernels, pretend, run
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,15 @@ def test_the_pooling_kernel_under_vmap(shape, window, dtype, geometry):
     expected = windows.max(tuple(range(-1 - len(window), -1))).astype(dtype)
     pooled = run("mosaic_gpu", jax.vmap(lambda x: jb.qmax_pool(x, window, **geometry)), x)
     assert_same(np.concatenate(pooled), expected)
+
+
+@needs_gpu_kernels
+def test_a_pool_traced_for_hopper_takes_xla_on_a_cpu():
+    x = np.ones((1, 4, 4, 4), np.int8)
+    with pretend("NVIDIA H100"):
+        assert jb.explain(jb.qmax_pool, x, 2)[0].backend == "mosaic_gpu"
+        traced = jax.jit(lambda x: jb.qmax_pool(x, 2)).trace(x)
+        assert "reduce_window" in traced.lower(lowering_platforms=("cpu",)).as_text()
 
 
 def test_a_blocked_array_is_read_by_its_letters():

@@ -62,15 +62,18 @@ def why_not_pool(sizes: Sizes, target: Target, interpret: bool) -> str | None:
     return device.why_not(target, interpret) or why_not(sizes)
 
 
-def pool_rows(sizes: Sizes, target: Target, interpret: bool) -> int:
+def configure_pool(sizes: Sizes, target: Target, interpret: bool) -> int:
     return rows(sizes, device.cores(target, interpret))
 
 
 def max_pool(x: jax.Array, geometry: Geometry, rows: int, interpret: bool) -> jax.Array:
     from pallas_kernels.gpu import stencil
 
-    y = stencil.max_pool(_as_image(x), _two_axes(geometry), rows, interpret)[..., : x.shape[-1]]
-    return adapters.varying_like(x, y if len(geometry) == 2 else y[:, :, 0])
+    def pool(x: jax.Array) -> jax.Array:
+        y = stencil.max_pool(_as_image(x), _two_axes(geometry), rows, interpret)[..., : x.shape[-1]]
+        return adapters.varying_like(x, y if len(geometry) == 2 else y[:, :, 0])
+
+    return adapters.map_as_batch(pool, x)
 
 
 def _two_axes(geometry: Geometry) -> Geometry:

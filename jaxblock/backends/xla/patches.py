@@ -10,7 +10,8 @@ from jax import lax
 
 from jaxblock.backends.sums import sum_bytes
 from jaxblock.backends.target import Target
-from pallas_kernels.geometry import Axis, Geometry, kernel_shape, tap_count, taps
+from jaxblock.backends.xla.pooling import reduce_windows
+from pallas_kernels.geometry import Axis, Geometry, kernel_shape, tap_count, taps, without_padding
 from pallas_kernels.patches import Im2colProblem, Patches
 
 # Compile time grows faster than the number of slices: 0.6 s for 49, and 43 s for 961.
@@ -83,17 +84,7 @@ def window_sums(padded: jax.Array, geometry: Geometry, groups: int) -> jax.Array
     """(N, *out, groups): the int32 sum of each patch, which a weight's zero point multiplies."""
     split = padded.reshape(*padded.shape[:-1], groups, padded.shape[-1] // groups)
     pixels = sum_bytes(split, -1)
-    if not geometry:
-        return pixels
-    return lax.reduce_window(
-        pixels,
-        np.int32(0),
-        lax.add,
-        (1, *kernel_shape(geometry), 1),
-        (1, *(axis.stride for axis in geometry), 1),
-        "VALID",
-        window_dilation=(1, *(axis.dilation for axis in geometry), 1),
-    )
+    return reduce_windows(pixels, 0, lax.add, without_padding(geometry)) if geometry else pixels
 
 
 def suits_space_to_depth(geometry: Geometry, channels: int) -> bool:
