@@ -59,3 +59,24 @@ def test_takes_numpy_and_lists_and_compiles_once(name, caplog):
     with jax.log_compiles():
         jax.jit(lambda: 0)()
     assert "Compiling" in caplog.text, "the log no longer shows compilations"
+
+
+@pytest.mark.parametrize("name", ["qadd", "qmul", "qsoftmax", "stage", "quantize"])
+def test_ops_on_plain_arrays_refuse_a_blocked_one(name):
+    x, w, z = arguments(1)
+    with pytest.raises(TypeError, match="plain array, not a BlockedArray"):
+        CALLS[name](blocked(x), w, z)
+
+
+def test_a_stack_of_layouts_is_not_read_as_a_spatial_axis():
+    x, w, _ = arguments(1)
+    images = jax.eval_shape(jax.vmap(blocked), x[None])
+    filters = jax.eval_shape(jax.vmap(jb.prepack), w[None])
+    for call in (
+        lambda: jb.qmax_pool(images, 1),
+        lambda: jb.im2col(images, 1),
+        lambda: jb.qconv(x[None], filters),
+        lambda: jb.prepack(filters),
+    ):
+        with pytest.raises(ValueError, match=r"is a stack, with the leading axes \(1,\)"):
+            call()

@@ -56,6 +56,7 @@ def qconv(
             f"the letters of {w.layout.tag!r} do not say which axes are a filter's inputs and "
             "outputs; use a tag such as 'OIhw4i16o4i', to which jb.reorder converts"
         )
+    operands.check_unstacked(w)
     image, w = operands.bytes_of("x", operands.image(x)), operands.weights("w", w, groups)
     if w.ndim != operands.spatial_rank(image.shape) + 2:
         raise ValueError(

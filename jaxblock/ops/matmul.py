@@ -41,7 +41,8 @@ def qmatmul(
         interpret: Whether to interpret a kernel on the CPU. None leaves it to `use_backend`.
     """
     if isinstance(a, BlockedArray):
-        a = operands.image(a) if a.layout.letters.startswith("nc") else unpack(a)
+        letters = a.layout.letters
+        a = unpack(a, f"n{letters[2:]}c" if letters.startswith("nc") else None)
     x, w = operands.bytes_of("a", a), operands.weights("b", b)
     if not x.ndim or not w.ndim or x.shape[-1] != w.shape[-2:][0]:
         raise ValueError(

@@ -47,7 +47,18 @@ def image(x: Operand) -> Numbers:
             f"the letters of {x.layout.tag!r} do not say which axes are an image's batch and "
             "channels; use a tag such as 'nChw16c', to which jb.reorder converts"
         )
+    check_unstacked(x)
     return unpack(x, f"n{spatial}c")
+
+
+def check_unstacked(value: Weights) -> None:
+    """Axes outside a layout would be taken for spatial ones of an image or a filter."""
+    b = value.blocks if isinstance(value, PackedWeights) else value
+    if isinstance(b, BlockedArray) and b.batch_shape:
+        raise ValueError(
+            f"{value} is a stack, with the leading axes {b.batch_shape} outside its layout; "
+            "map over them with jax.vmap or jax.lax.scan"
+        )
 
 
 def weights(name: str, w: Weights, groups: int = 1) -> Array | PackedWeights:

@@ -82,10 +82,10 @@ def _checked(
     rank = operands.spatial_rank(image.shape)
     window = operands.positive_per_axis("window_shape", window_shape, rank)
     geometry = operands.geometry(image.shape, window, strides, padding, 1)
-    if any(max(axis.before, axis.after) >= axis.taps for axis in geometry):
+    if any(max(a.before, a.after) >= a.taps or (a.out and not a.size) for a in geometry):
         raise ValueError(
-            f"padding {padding} would leave windows of {tuple(window)} with nothing to pool; pad "
-            "by less than the window"
+            f"padding {padding} would leave windows of {tuple(window)} on {image.shape} with "
+            "nothing to pool; pad by less than the window, and not an empty image"
         )
     return image, geometry
 

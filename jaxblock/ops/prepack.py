@@ -22,6 +22,7 @@ def prepack(w: operands.Weights, *, groups: int = 1, backend: str = "auto") -> P
         backend: The backend to pack for, whose device need not be present. "auto" is the one that
             would run these weights here.
     """
+    operands.check_unstacked(w)
     w = operands.weights("w", w, groups)
     w = w.unpack() if isinstance(w, PackedWeights) else w
     if not 2 <= w.ndim <= 5:

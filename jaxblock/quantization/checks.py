@@ -28,6 +28,12 @@ def is_traced(value: Any) -> bool:
 
 
 def as_array(value: Numbers) -> Array:
+    # NumPy would convert a BlockedArray, but only outside `jit`, and not to channels-last.
+    if type(value).__module__.startswith("jaxblock."):
+        raise TypeError(
+            f"expected a plain array, not a {type(value).__name__}; for packed ones, "
+            "jb.unpack(b, 'nhwc') and weights.unpack() give it"
+        )
     return jnp.asarray(value) if is_traced(value) else np.asarray(value)
 
 

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from jaxblock._pytree import register
 from jaxblock.backends import target
-from jaxblock.ops import sharding
+from jaxblock.ops import operands, sharding
 from jaxblock.quantization import dequantize, quantize
 from jaxblock.tflite.fusion import fuse_adds
 from jaxblock.tflite.kernels import Kernel
@@ -157,7 +157,7 @@ def evaluate(
     model: Model, inputs: Sequence[ArrayLike], wanted: tuple[Tensor, ...]
 ) -> tuple[jax.Array, ...]:
     """The values of any of the model's tensors."""
-    arrays = tuple(x if isinstance(x, jax.Array) else np.asarray(x) for x in inputs)
+    arrays = tuple(map(operands.array, inputs))
     runs = count_runs(model, arrays)
     with target.known_from(model, arrays):
         return _evaluate(model.layers, model._constants, arrays, model.inputs, wanted, runs)

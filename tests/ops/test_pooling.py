@@ -62,6 +62,8 @@ def test_refusals():
     x = np.zeros((1, 4, 4, 1), np.int8)
     with pytest.raises(ValueError, match="nothing to pool"):
         jb.qavg_pool(x, 2, padding=2)
+    with pytest.raises(ValueError, match="nothing to pool"):
+        jb.qavg_pool(x[:, :0], 2, padding=1)
     with pytest.raises(ValueError, match="window_shape must be one positive integer"):
         jb.qmax_pool(x, (2, 2, 2))
     with pytest.raises(TypeError, match="int8 or uint8"):
