@@ -38,7 +38,7 @@ def qadd(
         y_scale: The result's scale.
         a_zero_point: One value of a's dtype, which may be traced.
         b_zero_point: One value of b's dtype, which may be traced.
-        y_zero_point: One concrete value of a's dtype.
+        y_zero_point: One value of a's dtype, which may be traced.
         activation: None, "relu" or "relu6".
         rounding: "double" rounds each term and then their sum (LiteRT's reference kernel, TFLite
             Micro). "single" rounds only the sum, with ties upward (XNNPACK).

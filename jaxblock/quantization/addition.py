@@ -12,8 +12,7 @@ import numpy as np
 from jaxblock._pytree import register
 from jaxblock.quantization import checks
 from jaxblock.quantization.checks import Numbers
-from jaxblock.quantization.multipliers import output_stage, quantize_multiplier
-from jaxblock.quantization.stages import FixedPoint
+from jaxblock.quantization.multipliers import ACTIVATIONS, quantize_multiplier, steps_to_six
 from pallas_kernels.fixed_point import MulHigh, mul_high_under_xla
 
 # Both roundings bring the terms to a common scale that is about this many bits finer.
@@ -75,6 +74,7 @@ def addition(
 ) -> Addition:
     """The sum of a and b, which have `dtypes`, as a y of a's dtype. `terms` are the three's."""
     checks.choice("rounding", rounding, ("double", "single"))
+    checks.choice("activation", activation, ACTIVATIONS)
     named = list(zip("aby", terms, (*dtypes, dtypes[0]), strict=True))
     a, b, y = (checks.one_scale(f"{name}_scale", term.scale) for name, term, _ in named)
     points: Any = tuple(
@@ -87,8 +87,6 @@ def addition(
             f"the larger input scale is {ratio:.3g} times y_scale, which {rounding} rounding "
             "cannot hold in 32 bits; check the scales"
         )
-    bounds = output_stage(y, 1, y, points[2], dtype=dtypes[0], activation=activation)
-    assert isinstance(bounds, FixedPoint)
 
     if rounding == "double":
         common = 2 * float(max(a, b))
@@ -99,10 +97,15 @@ def addition(
         shift = _EXTRA_BITS + 1 - int(np.frexp(max(a, b) / y)[1])
         multipliers = np.rint(np.ldexp(np.array([a, b]) / y, shift)).astype(np.int32)
         shifts = np.array([min(shift, 31)], np.int32)  # The sum is within 2**30 of zero.
+
+    zero = points[2]
     # A ReLU at the least value of the dtype is left to the saturation.
-    low = None if bounds.min == np.iinfo(bounds.dtype).min else bounds.min
-    factors = tuple(multipliers), tuple(shifts)
-    return Addition(points, *factors, low, bounds.max, bounds.dtype, rounding, subtract)
+    is_least = not checks.is_traced(zero) and zero == np.iinfo(dtypes[0]).min
+    low = None if activation is None or is_least else zero
+    high = zero + np.int32(min(steps_to_six(y), 255)) if activation == "relu6" else None
+    return Addition(
+        points, tuple(multipliers), tuple(shifts), low, high, dtypes[0], rounding, subtract
+    )
 
 
 def _round_twice(

@@ -16,6 +16,8 @@ from jaxblock.quantization.stages import (
     OutputStage,
 )
 
+ACTIVATIONS = (None, "relu", "relu6")
+
 
 def quantize_multiplier(scale: Numbers) -> tuple[np.ndarray, np.ndarray]:
     """The int32 `(multiplier, shift)` nearest to `scale = multiplier / 2**31 / 2**shift`.
@@ -61,7 +63,7 @@ def output_stage(
     """
     checks.concrete("output_stage", x_scale, w_scale, y_scale, zero_point)
     checks.choice("rounding", rounding, (*FIXED_POINT_ROUNDINGS, "float32", "float64"))
-    checks.choice("activation", activation, (None, "relu", "relu6"))
+    checks.choice("activation", activation, ACTIVATIONS)
     dtype = checks.dtype_among("dtype", dtype, checks.INTEGER_DTYPES)
     x = np.asarray(checks.scales("x_scale", x_scale))
     w = np.asarray(checks.scales("w_scale", w_scale, zero_ok=True))
@@ -72,9 +74,7 @@ def output_stage(
     low = None if activation is None else zero_point
     high = None
     if activation == "relu6":
-        with np.errstate(over="ignore"):
-            steps = np.floor(np.float64(np.float32(6) / y) + 0.5)
-        high = np.minimum(zero_point + steps, np.iinfo(dtype).max).astype(np.int32)
+        high = np.minimum(zero_point + steps_to_six(y), np.iinfo(dtype).max).astype(np.int32)
 
     if rounding == "float32":
         return FloatScale(x * w / y, zero_point, min=low, max=high, dtype=dtype)
@@ -90,3 +90,9 @@ def output_stage(
     return FixedPoint(
         multiplier, shift, zero_point, min=low, max=high, dtype=dtype, rounding=rounding
     )
+
+
+def steps_to_six(scale: np.ndarray | np.float32) -> np.ndarray:
+    """How far ReLU6's upper bound lies above the zero point, as float64. It may be infinite."""
+    with np.errstate(over="ignore"):
+        return np.floor(np.asarray(np.float32(6) / scale, np.float64) + 0.5)

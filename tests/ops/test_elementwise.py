@@ -21,15 +21,15 @@ def every_pair(dtype):
 def test_add_on_every_pair_with_traced_zero_points(dtype, rounding, subtract):
     a, b = every_pair(dtype)
 
-    def add(a_zero_point, b_zero_point):
-        points = {"a_zero_point": a_zero_point, "b_zero_point": b_zero_point, "y_zero_point": 40}
+    def add(**points):
         return jb.qadd(
             a, b, **points, **SCALES, rounding=rounding, subtract=subtract, activation="relu6"
         )
 
     centred = reference.wide(a) - 7, reference.wide(b) - 90
     steps = reference.add(*centred, **SCALES, rounding=rounding, sign=-1 if subtract else 1)
-    assert_same(jax.jit(add)(7, 90), reference.finish(steps, 40, min=40, max=100, dtype=dtype))
+    total = jax.jit(add)(a_zero_point=7, b_zero_point=90, y_zero_point=40)
+    assert_same(total, reference.finish(steps, 40, min=40, max=100, dtype=dtype))
 
 
 @pytest.mark.parametrize("rounding", ["double", "single"])
