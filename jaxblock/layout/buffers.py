@@ -19,7 +19,7 @@ def read(buffer: jax.Array, desc: MemoryDesc, layout: Layout) -> jax.Array:
         return jnp.zeros(layout.physical_shape(desc.dims), buffer.dtype)
     # Peel one axis at a time off the front of the last, dropping the gap that follows it.
     data = buffer[desc.offset0 :]
-    for dim in desc.strided_dims():
+    for dim in desc._strided_dims():
         count, stride, outer = desc.block_counts[dim], desc.strides[dim], data.shape[:-1]
         data = resize(data, (*outer, count * stride)).reshape(*outer, count, stride)
     data = resize(data, (*data.shape[:-1], math.prod(desc.inner_blks)))
@@ -46,7 +46,7 @@ def write(data: jax.Array, layout: Layout, desc: MemoryDesc, buffer: jax.Array) 
 
 def _spread(data: jax.Array, desc: MemoryDesc, length: int) -> jax.Array:
     """A flat array of this length with the blocks of `data` in their places, and zeros between."""
-    strided = desc.strided_dims()
+    strided = desc._strided_dims()
     data = data.reshape(*(desc.block_counts[dim] for dim in strided), -1)
     for dim in reversed(strided):
         data = resize(data, (*data.shape[:-1], desc.strides[dim])).reshape(*data.shape[:-2], -1)

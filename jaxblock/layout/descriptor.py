@@ -147,7 +147,7 @@ class MemoryDesc:
         if rest < 0:
             return None
         index = [0] * self.ndim
-        for dim in self.strided_dims():
+        for dim in self._strided_dims():
             index[dim], rest = divmod(rest, self.strides[dim])
         weight = math.prod(self.inner_blks)
         if rest >= weight:
@@ -157,7 +157,7 @@ class MemoryDesc:
             index[dim] = index[dim] * size + rest // weight % size
         return tuple(index) if all(map(operator.lt, index, self.dims)) else None
 
-    def strided_dims(self) -> list[int]:
+    def _strided_dims(self) -> list[int]:
         """The dimensions whose stride is ever taken, from the longest stride to the shortest."""
         counts = self.block_counts
         return [dim for dim in self._order() if counts[dim] > 1 and self.strides[dim]]
@@ -347,7 +347,7 @@ class MemoryDesc:
         if 0 in self.dims:
             return
         covered, counts = math.prod(self.inner_blks), self.block_counts
-        for dim in reversed(self.strided_dims()):
+        for dim in reversed(self._strided_dims()):
             if self.strides[dim] < covered:
                 raise ValueError(
                     f"strides {self.strides} make elements of {self.dims} overlap or interleave; "

@@ -28,12 +28,12 @@ class QLayer(nnx.Module):
         x_zero_point: The input's zero point, as int32.
     """
 
-    replaces: ClassVar[type]
+    _replaces: ClassVar[type]
 
     def __init__(self, layer: Any, samples: Numbers, norm: nnx.BatchNorm | None) -> None:
-        if not acts_as(layer, self.replaces):
+        if not acts_as(layer, self._replaces):
             raise TypeError(
-                f"{type(self).__name__} is made from an nnx.{self.replaces.__name__}, or a "
+                f"{type(self).__name__} is made from an nnx.{self._replaces.__name__}, or a "
                 f"subclass that keeps its __call__, not from {type(layer).__name__}"
             )
         if stack_shape(layer):
@@ -87,7 +87,7 @@ class QLinear(QLayer):
         norm: A batch norm that follows the layer, whose running averages are folded in.
     """
 
-    replaces = nnx.Linear
+    _replaces = nnx.Linear
 
     def __init__(
         self, layer: nnx.Linear, samples: Numbers, *, norm: nnx.BatchNorm | None = None
@@ -101,7 +101,7 @@ class QLinear(QLayer):
 class QConv(QLayer):
     """A trained `nnx.Conv` of 1 to 3 spatial axes in int8. The arguments are `QLinear`'s."""
 
-    replaces = nnx.Conv
+    _replaces = nnx.Conv
 
     def __init__(
         self, layer: nnx.Conv, samples: Numbers, *, norm: nnx.BatchNorm | None = None

@@ -191,7 +191,7 @@ def _int8(watcher: _Watcher) -> nnx.Module:
 
 
 def _counterpart(module: Any) -> Any:
-    return next((kind for kind in (QLinear, QConv) if acts_as(module, kind.replaces)), None)
+    return next((kind for kind in (QLinear, QConv) if acts_as(module, kind._replaces)), None)
 
 
 def _name(path: Path) -> str:

@@ -1,7 +1,7 @@
 """Pictures of layouts, windows and patches. Each function returns a Matplotlib figure."""
 
 try:
-    import matplotlib  # noqa: F401
+    import matplotlib as _matplotlib  # noqa: F401
 except ImportError as error:
     raise ImportError("jaxblock.plot needs Matplotlib: pip install matplotlib") from error
 

@@ -80,5 +80,5 @@ def _run_length(desc: MemoryDesc) -> int:
     """How many consecutive cells of the buffer share a color."""
     if desc.inner_blks:
         return math.prod(desc.inner_blks)
-    strided = desc.strided_dims()
+    strided = desc._strided_dims()
     return desc.strides[strided[-2]] if len(strided) > 1 else max(desc.size, 1)

@@ -25,9 +25,9 @@ def window(window: Window, shape: Sequence[int]) -> Figure:
     title = f"{window} over {tuple(shape)}"
     missing = max(0, 2 - len(shape))
     shape = (1,) * missing + tuple(shape)
-    dimensions = [Dimension()] * missing + [d.moving() for d in window.dimensions]
+    dimensions = [Dimension()] * missing + [d._moving() for d in window.dimensions]
     *outer, rows, columns = extents = [
-        range(min(0, d.start), max(size, d.start + len(d.coordinates()) * d.step))
+        range(min(0, d.start), max(size, d.start + len(d._coordinates()) * d.step))
         for d, size in zip(dimensions, shape, strict=True)
     ]
     cells.check_count(math.prod(map(len, extents)), title)
@@ -54,7 +54,7 @@ def window(window: Window, shape: Sequence[int]) -> Figure:
                     cells.cell(ax, row, column, cells.UNUSED)
                 continue
             y, x = dimensions[-2:]
-            starts_tile = row in y.coordinates() and column in x.coordinates()
+            starts_tile = row in y._coordinates() and column in x._coordinates()
             style = cells.colored(number) | ({} if inside else {"hatch": "////"})
             cells.cell(ax, row, column, style, str(number) if starts_tile else "")
             if starts_tile:

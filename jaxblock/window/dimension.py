@@ -56,24 +56,24 @@ class Dimension:
             )
         return Dimension(start, start + length + -length % step, step)
 
-    def split(self, part: int, total: int) -> Dimension:
+    def _part(self, part: int, total: int) -> Dimension:
         """One of `total` runs of steps. Earlier parts are longer, by one step at most."""
         if not 0 <= part < total:
             raise ValueError(f"there is no part {part} of {total}; use 0 <= part < total")
         if self.step == 0:
             raise ValueError(f"{self} has no steps to share out; split first, then broadcast")
-        each, extra = divmod(len(self.coordinates()), total)
+        each, extra = divmod(len(self._coordinates()), total)
         start, end = (
             min(self.end, self.start + self.step * (n * each + min(n, extra)))
             for n in (part, part + 1)
         )
         return Dimension(start, end, self.step)
 
-    def coordinates(self) -> range:
+    def _coordinates(self) -> range:
         """Where each step starts, a short last one included."""
-        return range(*self.moving())
+        return range(*self._moving())
 
-    def moving(self) -> Dimension:
+    def _moving(self) -> Dimension:
         """This dimension or, if it broadcasts, the single element that it stays on."""
         if self.end < self.start:
             raise ValueError(f"{self} ends before it starts; an empty one has end == start")

@@ -16,7 +16,7 @@ def block_spec(dimensions: Sequence[Dimension], shape: Sequence[int]) -> pl.Bloc
     aligned = all(d.start % d.step == 0 for d in dimensions)
 
     def position(dimension: Dimension, step: jax.Array) -> jax.Array:
-        if len(dimension.coordinates()) == 1:  # It may broadcast over a longer axis of the grid.
+        if len(dimension._coordinates()) == 1:  # It may broadcast over a longer axis of the grid.
             step = jnp.zeros_like(step)
         if aligned:
             return dimension.start // dimension.step + step
@@ -29,7 +29,7 @@ def block_spec(dimensions: Sequence[Dimension], shape: Sequence[int]) -> pl.Bloc
         return pl.BlockSpec(tuple(d.step for d in dimensions), index_map)
     # A ragged last tile may overhang the array, which has to be declared as padding.
     block = tuple(
-        pl.Element(d.step, (0, max(0, d.start + len(d.coordinates()) * d.step - size)))
+        pl.Element(d.step, (0, max(0, d.start + len(d._coordinates()) * d.step - size)))
         for d, size in zip(dimensions, shape, strict=True)
     )
     return pl.BlockSpec(block, index_map)

@@ -54,12 +54,12 @@ class Window:
         return cls((0, size, step) for size, step in zip(shape, steps, strict=True))
 
     @classmethod
-    def from_acl(cls, dimensions: Iterable[DimensionLike], ndim: int | None = None) -> Window:
+    def from_arm(cls, dimensions: Iterable[DimensionLike], ndim: int | None = None) -> Window:
         """From dimensions in Arm's order, X first. `ndim` drops or adds unused outer axes."""
         window = cls(reversed(list(dimensions)))
         return window if ndim is None else window._with_rank(ndim)
 
-    def to_acl(self) -> tuple[tuple[int, ...], ...]:
+    def to_arm(self) -> tuple[tuple[int, ...], ...]:
         """Arm's six (start, end, step), X first."""
         return tuple(map(tuple, reversed(self._with_rank(ARM_RANK).dimensions)))
 
@@ -72,7 +72,7 @@ class Window:
 
     def __iter__(self) -> Iterator[tuple[int, ...]]:
         """The index at which each tile starts, with the last axis fastest."""
-        return itertools.product(*(d.coordinates() for d in self.dimensions))
+        return itertools.product(*(d._coordinates() for d in self.dimensions))
 
     @property
     def ndim(self) -> int:
@@ -178,7 +178,7 @@ class Window:
     def validate(self) -> Window:
         """This window, if Arm's loop would accept it: no axis is backwards or ragged."""
         for axis, dimension in enumerate(self.dimensions):
-            start, end, step = dimension.moving()
+            start, end, step = dimension._moving()
             if short := (end - start) % step:
                 raise ValueError(
                     f"axis {axis} of {self} is not a whole number of steps; "
@@ -188,7 +188,7 @@ class Window:
 
     def num_iterations(self, axis: int) -> int:
         """The number of *whole* steps along an axis, as Arm counts. `grid` counts a short one."""
-        start, end, step = self[axis].moving()
+        start, end, step = self[axis]._moving()
         return (end - start) // step
 
     def num_iterations_total(self) -> int:
@@ -203,13 +203,13 @@ class Window:
     @property
     def grid(self) -> tuple[int, ...]:
         """The number of tiles along each axis, ragged ones included: a Pallas grid."""
-        return tuple(len(d.coordinates()) for d in self.dimensions)
+        return tuple(len(d._coordinates()) for d in self.dimensions)
 
     # Sharing out the work.
 
     def split_window(self, axis: int, part: int, total: int) -> Window:
         """One of `total` near-equal parts along an axis. Unlike Arm's, it keeps a ragged tail."""
-        return self.set(axis, self[axis].split(part, total))
+        return self.set(axis, self[axis]._part(part, total))
 
     def split(self, axis: int, total: int) -> tuple[Window, ...]:
         """Every part that `split_window` gives. Some are empty if there are too few steps."""
@@ -225,7 +225,7 @@ class Window:
         if rank < 0:
             raise ValueError(f"a slice cannot have {rank} axes; use 0 or more")
         cut = max(0, self.ndim - rank)
-        outer = Window(d.moving().set_step(1) for d in self.dimensions[:cut])
+        outer = Window(d._moving().set_step(1) for d in self.dimensions[:cut])
         inner = self.dimensions[cut:]
         return (Window([*(Dimension(i, i + 1) for i in index), *inner]) for index in outer)
 
@@ -242,7 +242,8 @@ class Window:
     def tiles(self) -> Iterator[tuple[slice, ...]]:
         """The index of each tile in turn. A ragged one stops at the window's end."""
         axes = (
-            [slice(at, min(at + d.step, d.end)) for at in d.coordinates()] for d in self._in_array()
+            [slice(at, min(at + d.step, d.end)) for at in d._coordinates()]
+            for d in self._in_array()
         )
         return itertools.product(*axes)
 
@@ -271,7 +272,7 @@ class Window:
         """Inside a kernel over `grid`: which elements of the current tile are in the window."""
         from jaxblock.window import pallas
 
-        return pallas.mask([d.moving() for d in self.dimensions])
+        return pallas.mask([d._moving() for d in self.dimensions])
 
     def _from_end(self, axis: int) -> int:
         lowest = -max(self.ndim, ARM_RANK)
@@ -295,7 +296,7 @@ class Window:
                 f"{self} starts before the array does, where an index would wrap around; "
                 "pad the array, and shift the window by as much"
             )
-        return [d.moving() for d in self.dimensions]
+        return [d._moving() for d in self.dimensions]
 
     def _folded_axes(self, first: int, last: int | None) -> range:
         if last is not None and last >= 0:

@@ -13,12 +13,12 @@ def axis(dim):
 
 
 def triples(window):
-    return [list(dimension) for dimension in window.to_acl()]
+    return [list(dimension) for dimension in window.to_arm()]
 
 
 def run(case):
     """What we compute for a case, in the form in which Arm's answer is recorded."""
-    w = Window.from_acl(case["window"])
+    w = Window.from_arm(case["window"])
     at = axis(case.get("dim", 0))
     shape = case.get("shape", [])[::-1]
     match case["op"]:
@@ -43,9 +43,9 @@ def run(case):
         case "split_window":
             w = w.split_window(at, case["part"], case["total"])
         case "collapse":
-            w = w.collapse(Window.from_acl(case["full"]), axis(case["first"]), axis(case["last"]))
+            w = w.collapse(Window.from_arm(case["full"]), axis(case["first"]), axis(case["last"]))
         case "collapse_if_possible":
-            full = Window.from_acl(case["full"])
+            full = Window.from_arm(case["full"])
             w, collapsed = w.collapse_if_possible(full, axis(case["first"]), axis(case["last"]))
             return {"result": triples(w), "collapsed": collapsed}
         case "slices":

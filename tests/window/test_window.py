@@ -65,8 +65,8 @@ def test_a_collapsed_window_covers_the_same_elements_of_the_reshaped_array():
 def test_x_y_and_z_are_the_last_axes_and_always_exist():
     window = Window().set(Window.Y, Dimension(2, 6, 2))
     assert (window.ndim, window.x, window.y, window.z) == (2, Dimension(), window[0], Dimension())
-    assert window.to_acl() == ((0, 1, 1), (2, 6, 2), *[(0, 1, 1)] * 4)
-    assert Window.from_acl(window.to_acl(), ndim=2) == window
+    assert window.to_arm() == ((0, 1, 1), (2, 6, 2), *[(0, 1, 1)] * 4)
+    assert Window.from_arm(window.to_arm(), ndim=2) == window
     assert Window().use_tensor_dimensions((1, 3, 8)) == Window.over((1, 3, 8))
 
 
@@ -111,7 +111,7 @@ W = Window.over((4, 6), (1, 4))
         (lambda: W.shift(0, -1).region(), "pad the array"),
         (lambda: W.split(0, 0), "at least 1"),
         (lambda: W.broadcast_if_dimension_le_one((6,)).split(0, 2), "split first"),
-        (lambda: Window.over((2,) * 7).to_acl(), "collapse the others first"),
+        (lambda: Window.over((2,) * 7).to_arm(), "collapse the others first"),
         (lambda: W.block_spec((4, 5)), "must be 1 or reach the window's end"),
         (lambda: jb.block_window(np.zeros(3)), "needs a BlockedArray"),
     ],
