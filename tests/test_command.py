@@ -59,16 +59,16 @@ def test_the_digits_run_and_compare_as_in_litert(command):
 
 
 @pytest.mark.parametrize(
-    "save",
+    ("arrays", "flag"),
     [
-        lambda: np.savez_compressed("in.npz", anything=X, labels=LABELS),
-        lambda: np.savez("in.npz", other=X[::-1], input=np.asfortranarray(X), labels=LABELS),
-        lambda: np.savez("in.npz", x=(X / 2).astype(">f8"), labels=np.eye(3)[LABELS]),
+        ({"anything": X, "labels": LABELS}, ""),
+        ({"other": X[::-1], "input": np.asfortranarray(X), "labels": LABELS}, ""),
+        ({"x": (X / 2).astype(">f8"), "labels": np.eye(3)[LABELS]}, "--quantize"),
     ],
 )
-def test_an_archive_in_uneven_batches(command, save):
-    save()
-    assert "80.00% (4 of 5)" in command("run m.tflite in.npz --batch-size 2 --quantize -o y.npz")
+def test_an_archive_in_uneven_batches(command, arrays, flag):
+    np.savez_compressed("in.npz", **arrays)
+    assert "80.00% (4 of 5)" in command(f"run m.tflite in.npz --batch-size 2 {flag} -o y.npz")
     with np.load("y.npz") as file:
         assert_same(file["output"], X)
 
@@ -178,6 +178,9 @@ def test_layout(command):
         ("run m.tflite pickle.npy", "not an .npy file of numbers"),
         ("run m.tflite reals.npy", "add --quantize"),
         ("run m.tflite wide.npy", "int8 of shape (batch, 3), not (3, 5)"),
+        ("run m.tflite x.npy --quantize", "--quantize would do nothing"),
+        ("run m.tflite x.npy --pixel-range 0 1", "--pixel-range would do nothing"),
+        ("run m.tflite x.npy --key x", "--key would do nothing"),
         ("run m.tflite none.npy", "no samples"),
         ("run m.tflite .", "no images"),
         ("run m.tflite x.npy -o x.npy", "would overwrite x.npy"),
@@ -204,6 +207,12 @@ def test_errors_are_one_line_and_write_nothing(command, tmp_path, line, message)
     assert printed.startswith("jaxblock: error: ")
     assert message in printed
     assert sorted(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize("line", ["run --out y.npy", "--flagfile x.npy", "run --helpfull"])
+def test_only_the_listed_flags_are_taken(command, line):
+    with pytest.raises(SystemExit, match="2"):
+        command(line)
 
 
 def test_as_a_process_it_needs_no_runtime_and_loads_the_schema_late():

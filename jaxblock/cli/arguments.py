@@ -4,8 +4,8 @@ import argparse
 import importlib.metadata
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from absl import flags
 from absl.flags import argparse_flags
 
 from jaxblock.cli import compare, describe, run
@@ -26,12 +26,17 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
+class _Parser(argparse_flags.ArgumentParser):
+    """Takes neither absl's own flags nor prefixes, which a new flag would make ambiguous."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, add_help=False, allow_abbrev=False, inherited_absl_flags=None)
+        self.add_argument("-h", "--help", action="help", help="show this help and exit")
+
+
 def _parser() -> argparse.ArgumentParser:
-    # Libraries' global flags are no part of this command.
-    top = argparse_flags.ArgumentParser(
-        prog="jaxblock",
-        description="Exact int8 inference and blocked memory layouts for JAX.",
-        inherited_absl_flags=flags.FlagValues(),
+    top = _Parser(
+        prog="jaxblock", description="Exact int8 inference and blocked memory layouts for JAX."
     )
     top.add_argument("--version", action="version", version=_version())
     top.set_defaults(command=lambda _: top.print_help())
@@ -39,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, function: Callable[..., int | None]) -> argparse.ArgumentParser:
         text = function.__doc__
-        sub = commands.add_parser(name, help=text, description=text, inherited_absl_flags=None)
+        sub = commands.add_parser(name, help=text, description=text)
         sub.set_defaults(command=function)
         return sub
 

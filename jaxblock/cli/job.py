@@ -118,7 +118,7 @@ def open_job(args: argparse.Namespace, cleanup: contextlib.ExitStack) -> Job:
     if args.key and len(args.key) != count:
         raise ValueError(f"give --key once for each of the model's {count} input(s)")
 
-    inputs, names = [], None
+    inputs, names, has_reals = [], None, False
     for place, tensor in enumerate(model.inputs):
         source = sources[place % len(sources)]
         source.stat()  # A missing folder would be taken for a file of an unknown kind.
@@ -131,7 +131,15 @@ def open_job(args: argparse.Namespace, cleanup: contextlib.ExitStack) -> Job:
             rows = arrays.open_member(source, key, cleanup)
         else:
             rows = arrays.open_array(source)
+        has_reals |= rows.dtype.kind == "f"
         inputs.append(_fitted(rows, tensor, source, args.quantize))
+    for flag, kind, is_unused in (
+        ("--key", "an .npz", args.key and not any(map(arrays.is_archive, sources))),
+        ("--quantize", "an array of floats", args.quantize and not has_reals),
+        ("--pixel-range", "an image", args.pixel_range and names is None),
+    ):
+        if is_unused:
+            raise ValueError(f"{flag} would do nothing, because no input is {kind}")
     if not (runs := count_runs(model, inputs)):
         raise ValueError(f"{sources[0]} holds no samples")
     devices, share = _shares(model, runs, args.batch_size)
