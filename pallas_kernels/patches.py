@@ -101,6 +101,8 @@ def check_problem(
     problem: Im2colProblem, patches: Patches, in_dtype: np.dtype, out_dtype: np.dtype
 ) -> None:
     """Refuses a description that does not fit the call."""
+    if not isinstance(problem, Im2colProblem):
+        raise TypeError(f"problem must be an Im2colProblem, not {problem!r}; see im2col_problem")
     call = {"in_dtype": in_dtype, "out_dtype": out_dtype, "spatial_rank": len(patches.geometry)}
     for name, value in call.items():
         if (stated := getattr(problem, name)) != value:

@@ -179,10 +179,10 @@ def _checked_desc(desc: MemoryDesc) -> MemoryDesc:
 def _checked_buffer(buffer: ArrayLike, desc: MemoryDesc) -> jax.Array:
     if isinstance(buffer, bytes | bytearray):
         raise TypeError("raw bytes have no dtype; pass np.frombuffer(buffer, dtype)")
-    buffer = jnp.asarray(buffer)
-    if buffer.ndim != 1 or buffer.size < _checked_desc(desc).span:
+    buffer, span = jnp.asarray(buffer), _checked_desc(desc).span
+    if buffer.ndim != 1 or buffer.size < span:
         raise ValueError(
-            f"the descriptor needs a flat buffer of at least {desc.span} elements, padding "
+            f"the descriptor needs a flat buffer of at least {span} elements, padding "
             f"included, but got shape {buffer.shape}"
         )
     return buffer

@@ -37,7 +37,7 @@ class Terms(NamedTuple):
 def zero_point(name: str, value: Numbers, dtype: np.dtype, channels: int | None) -> Array | None:
     """The zero point of an operand once it is int8. It may vary if `channels` is given."""
     point = checks.zero_point(name, value, dtype)
-    if channels is None and point.size != 1:
+    if channels is None and point.shape not in ((), (1,)):
         raise ValueError(
             f"{name} must be one value, but has shape {point.shape}; only the weights' zero point "
             "may vary by channel"

@@ -53,13 +53,15 @@ def quantizing_reorder(
     checks.dtype_among("x's dtype", x.dtype, _DTYPES)
     layout.physical_shape(x.dims)  # Refuses another rank.
 
-    def parameters(scale: Numbers, zero_point: Numbers, of: np.dtype) -> tuple[Array, Array]:
-        limits = of if of.name in checks.INTEGER_DTYPES else np.dtype(np.int32)
-        return affine._parameters(x.dims, scale, zero_point, limits, _dimension(axis, layout))
-
-    src = parameters(src_scale, src_zero_point, x.dtype)
-    dst = parameters(dst_scale, dst_zero_point, dtype)
+    along = _dimension(axis, layout)
+    src = affine.parameters(x.dims, src_scale, src_zero_point, _integer(x.dtype), along, "src_")
+    dst = affine.parameters(x.dims, dst_scale, dst_zero_point, _integer(dtype), along, "dst_")
     return _convert(x, (*src, *dst), layout, dtype)
+
+
+def _integer(dtype: np.dtype) -> np.dtype:
+    """The dtype of a tensor's zero point."""
+    return dtype if dtype.name in checks.INTEGER_DTYPES else np.dtype(np.int32)
 
 
 def _narrowed(x: Numbers) -> Array:

@@ -40,7 +40,7 @@ def quantize(
     if dtype == jnp.int32:
         checks.integers("zero_point", zero_point, 0, 0, "; int32 tensors have no zero point")
     x = _reals("x", x)
-    return _quantize(x, *_parameters(x.shape, scale, zero_point, dtype, axis), dtype, rounding)
+    return _quantize(x, *parameters(x.shape, scale, zero_point, dtype, axis), dtype, rounding)
 
 
 def dequantize(
@@ -59,7 +59,7 @@ def dequantize(
     q = q if isinstance(q, jax.Array) else checks.as_array(q)
     if q.dtype.name not in checks.INTEGER_DTYPES:
         q = checks.integers("q", q)
-    return _dequantize(q, *_parameters(q.shape, scale, zero_point, q.dtype, axis), dtype)
+    return _dequantize(q, *parameters(q.shape, scale, zero_point, q.dtype, axis), dtype)
 
 
 def choose_quantization(
@@ -135,10 +135,15 @@ def _reals(name: str, value: Numbers) -> Array:
         return array.astype(np.float32)
 
 
-def _parameters(
-    shape: tuple[int, ...], scale: Numbers, zero_point: Numbers, dtype: np.dtype, axis: int
+def parameters(
+    shape: tuple[int, ...],
+    scale: Numbers,
+    zero_point: Numbers,
+    dtype: np.dtype,
+    axis: int,
+    prefix: str = "",
 ) -> tuple[Array, Array]:
-    """The scale and zero point, checked and ready to broadcast to `shape`."""
+    """The scale and zero point, checked and ready to broadcast to `shape`. Errors use `prefix`."""
 
     def aligned(name: str, value: Array) -> Array:
         if value.size == 1 and value.ndim <= max(len(shape), 1):
@@ -156,6 +161,6 @@ def _parameters(
         return value
 
     return (
-        aligned("scale", checks.scales("scale", scale)),
-        aligned("zero_point", checks.zero_point("zero_point", zero_point, dtype)),
+        aligned(f"{prefix}scale", checks.scales(f"{prefix}scale", scale)),
+        aligned(f"{prefix}zero_point", checks.zero_point(f"{prefix}zero_point", zero_point, dtype)),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -54,6 +55,11 @@ class Comparison:
 
     def __add__(self, later: Comparison) -> Comparison:
         """The comparison of this batch and a later one together."""
+        if not isinstance(later, Comparison):
+            return NotImplemented
+        ours, theirs = ([d.layer for d in each.layers] for each in (self, later))
+        if ours != theirs:
+            raise ValueError(f"only comparisons of the same layers add up, not {ours} and {theirs}")
 
         def joined(a: Difference, b: Difference) -> Difference:
             moved = b.position and (a.shape[0] + b.position[0], *b.position[1:])
@@ -100,6 +106,11 @@ def compare(
         if [x.output for x in other.layers] != [x.output for x in model.layers]:
             raise ValueError("the two models have different layers; load one file for two runtimes")
         other = other.trace(*inputs)
+    if isinstance(other, str | os.PathLike):
+        raise TypeError(
+            f"other must be a model or dumped tensors, not {other!r}; give "
+            "jb.tflite.load(path, runtime) or np.load(path)"
+        )
     if not isinstance(other, Mapping):
         if len(other) != len(model.layers):
             raise ValueError(

@@ -59,9 +59,9 @@ def test_a_float_result_is_differentiable():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"dst_zero_point": 128}, "outside int8"),
-        ({"dst_scale": 0.0}, "positive"),
-        ({"src_scale": [1, 2]}, "a vector along axis 1"),
+        ({"dst_zero_point": 128}, "dst_zero_point .* outside int8"),
+        ({"dst_scale": 0.0}, "dst_scale must be finite and positive"),
+        ({"src_scale": [1, 2]}, "src_scale has .* a vector along axis 1"),
         ({"axis": "w"}, "one of 'n', 'c'"),
         ({"source": "cn"}, "leave it out"),
         ({"dtype": bool}, "dtype must be one of"),

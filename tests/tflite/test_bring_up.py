@@ -53,6 +53,14 @@ def test_a_dump_that_does_not_fit(content, dump, message):
         jb.tflite.compare(jb.tflite.load(content), dump, X)
 
 
+def test_comparisons_of_different_things_are_refused(content):
+    model = jb.tflite.load(content)
+    with pytest.raises(ValueError, match=r"same layers add up, not \[0\] and \[1\]"):
+        jb.tflite.compare(model, {0: X}, X) + jb.tflite.compare(model, {1: X}, X)
+    with pytest.raises(TypeError, match="a model or dumped tensors, not 'micro'"):
+        jb.tflite.compare(model, "micro", X)
+
+
 def test_an_exported_convolution_can_be_recomputed_from_its_file(tmp_path):
     c = Cases("uint8", seed=0)
     x = c.random((5, 5, 3))
