@@ -52,7 +52,8 @@ def load(source: str | os.PathLike[str] | bytes, runtime: str = "reference") -> 
         graph = reader.read(bytes(source))
         _check_support(graph)
         # Extreme scales overflow on the way to results that saturate, or that are refused.
-        with np.errstate(all="ignore"):
+        # Tables are worked out now, even if the caller is being traced.
+        with np.errstate(all="ignore"), jax.core.eval_context():
             return _build(graph, runtime, len(source))
     except ValueError as error:
         raise ValueError(f"cannot load {name}: {error}") from None

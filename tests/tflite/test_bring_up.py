@@ -1,5 +1,6 @@
 """Comparing runs, and exporting layers."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -28,6 +29,11 @@ def test_two_runtimes(content):
     assert result.first == jb.tflite.Difference(1, "FULLY_CONNECTED", "dense", (3, 2), 2, 1, (1, 0))
     assert "layer 1 (FULLY_CONNECTED), in 2 of 6 values, by up to 1" in str(result)
     assert jb.tflite.compare(model, model, X).first is None
+
+
+def test_a_model_loads_inside_jit(content):
+    result = jax.jit(lambda x: jb.tflite.load(content)(x))(X)
+    assert_same(result, np.int8([[1, 2], [-3, 0], [1, 3]]))
 
 
 def test_a_dump_by_name_index_or_place(content):
