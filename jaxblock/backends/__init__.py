@@ -4,7 +4,8 @@ A backend is a module. Its `PLATFORM` names the one platform that it compiles fo
 matmul and convolution it has:
 
 - `why_not(sizes, target, interpret)`: the reason that it cannot run a problem, or None.
-- `configure(sizes, stage, target, interpret)`: a hashable, printable value that says how it would.
+- `configure(sizes, stage, bias, target, interpret)`: a hashable, printable value that says how it
+  would. The stage and the bias are the user's, and may be concrete.
 - `run(problem, sizes, config, interpret)`: the result.
 - `weight_layout(rank)`: the tag in which it likes weights with that many spatial axes.
 

@@ -16,6 +16,7 @@ from jaxblock.backends.problem import Problem, Sizes
 from jaxblock.backends.target import Target
 from jaxblock.backends.xla import patches
 from jaxblock.quantization import Dequantize, OutputStage
+from jaxblock.quantization.checks import Array
 from pallas_kernels.fixed_point import mul_high_by_limbs
 from pallas_kernels.geometry import Geometry, tap_count
 from pallas_kernels.patches import Im2colProblem, Patches
@@ -71,7 +72,7 @@ def im2col(
 
 
 def configure(
-    sizes: Sizes, stage: OutputStage | None, target: Target, interpret: bool
+    sizes: Sizes, stage: OutputStage | None, bias: Array | None, target: Target, interpret: bool
 ) -> tiling.Tiles | None:
     return None if sizes.is_empty else _tiles(sizes)
 

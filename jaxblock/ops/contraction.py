@@ -97,7 +97,7 @@ def route(
         op,
         f"{x.dtype}{list(x.shape)} x {w.dtype}{list(w.shape)} -> {terms.dtype}{list(shape)}",
         lambda module, *where: module.why_not(sizes, *where),
-        lambda module, *where: module.configure(sizes, terms.stage, *where),
+        lambda module, *where: module.configure(sizes, terms.stage, terms.bias, *where),
         (x, w, terms),
         backend,
         interpret,

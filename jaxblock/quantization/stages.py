@@ -82,6 +82,15 @@ class _ToIntegers(OutputStage):
         if len(bounds) == 2 and np.any(bounds[0] > bounds[1]):
             raise ValueError(f"min must not exceed max, but min is {low} and max is {high}")
 
+    def _fit(self, shape: Sequence[int]) -> Self:
+        """Also drops a bound that saturation implies, as a ReLU's often is."""
+        fitted, limits = super()._fit(shape), np.iinfo(self.dtype)
+        if isinstance(self.min, np.ndarray) and np.all(self.min <= limits.min):
+            assign(fitted, min=None)
+        if isinstance(self.max, np.ndarray) and np.all(self.max >= limits.max):
+            assign(fitted, max=None)
+        return fitted
+
     def _set_zero_point(self, offset: Numbers) -> None:
         name = "offset, the output's zero point,"
         assign(self, offset=checks.zero_point(name, offset, self.dtype))

@@ -24,7 +24,8 @@ class Epilogue(NamedTuple):
     Attributes:
         formulas: Ways to compute it, of which some are cheaper but suit only some operands.
         choice: An int32 scalar that says which to use, or None if there is only one.
-        operands: A pytree of 32-bit arrays, each (), (features,) or (batch, *out, 1).
+        operands: A pytree of 32-bit arrays, each (), (features,) or (batch, *out, 1). One that is
+            (features, 4) is loaded at once, and reaches the formulas as four.
         dtype: What the formulas return.
     """
 
@@ -43,11 +44,13 @@ class Epilogue(NamedTuple):
 
 
 def arrange(operand: jax.Array, tiles: Tiles) -> jax.Array:
-    """An operand as `load` reads it: (1,), whole tiles of features, or (boxes, rows)."""
+    """An operand as `load` reads it: (1,), (boxes, rows), or whole tiles of features."""
     if operand.ndim == 0:
         return operand.reshape(1)
     if operand.ndim == 1:
         return whole_tiles(operand, tiles)
+    if operand.shape[-1] == memory.WORDS:
+        return whole_tiles(operand.T, tiles).T
     counts = box_counts(operand.shape[:-1], tiles.box)
     pairs = list(zip(counts, tiles.box, strict=True))
     overhang = [(0, n * side - size) for (n, side), size in zip(pairs, operand.shape, strict=False)]
@@ -64,13 +67,15 @@ def whole_tiles(per_feature: jax.Array, tiles: Tiles) -> jax.Array:
 
 def load(
     operand_gmem: Any, box: jax.Array, column: jax.Array, shape: tuple[int, int], interpret: bool
-) -> jax.Array:
+) -> Any:
     """An arranged operand's values for one box, from one column on, broadcast to `shape`."""
     if operand_gmem.shape == (1,):
         return jnp.broadcast_to(operand_gmem[0], shape)
+    first = plgpu.broadcasted_iota(jnp.int32, (shape[0], 8), 1, layout=memory.WGMMA) + column
+    if operand_gmem.shape[1:] == (memory.WORDS,):
+        return memory.gather_words(operand_gmem, first, shape[1], interpret)
     if len(operand_gmem.shape) == 1:
         # Unlike `plgpu.load`, this tells the compiler that no store to shared memory interferes.
-        first = plgpu.broadcasted_iota(jnp.int32, (shape[0], 8), 1, layout=memory.WGMMA) + column
         return memory.gather_rows(operand_gmem, first, shape[1], interpret)
     values = plgpu.load(operand_gmem.at[box], layout=memory.WGMMA.reduce(1), optimized=False)
     return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, (0,)), memory.WGMMA)

@@ -23,6 +23,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.gpu import instructions
 
 WGMMA = plgpu.Layout.WGMMA
+WORDS = 4  # What one load of a thread can hold.
 
 
 def box_buffers(
@@ -89,23 +90,55 @@ def accumulate(
 
 def gather_rows(table_gmem: Any, first: jax.Array, columns: int, interpret: bool) -> jax.Array:
     """`table[first[i, 0] + j]` at (i, j). `first` is (rows, 8), and rises by 1 along each row."""
-    shape = (first.shape[0], columns)
     if interpret:
-        return table_gmem[...][first[:, :1] + lax.broadcasted_iota(jnp.int32, shape, 1)]
+        return _gathered(table_gmem, first, columns)
+
+    def load_pair(table: Any, at: Any) -> list[Any]:
+        kind = ir.VectorType.get([2], table.type.element_type)
+        return [vector.load(kind, table, [at], alignment=8)]
+
+    return _gather(table_gmem, first, columns, load_pair)[0]
+
+
+def gather_words(
+    table_gmem: Any, first: jax.Array, columns: int, interpret: bool
+) -> list[jax.Array]:
+    """`gather_rows` of each column of a table that is `WORDS` wide."""
+    if interpret:
+        return list(jnp.unstack(_gathered(table_gmem, first, columns), axis=-1))
+
+    def load_pair(table: Any, at: Any) -> list[Any]:
+        kind = ir.VectorType.get([WORDS], table.type.element_type)
+        places = [[arith.addi(at, mgpu.c(i, at.type)), mgpu.c(0, at.type)] for i in range(2)]
+        a, b = (vector.load(kind, table, place, alignment=16) for place in places)
+        return [vector.shuffle(a, b, [word, WORDS + word]) for word in range(WORDS)]
+
+    return _gather(table_gmem, first, columns, load_pair)
+
+
+def _gathered(table_gmem: Any, first: jax.Array, columns: int) -> jax.Array:
+    return table_gmem[...][first[:, :1] + lax.broadcasted_iota(jnp.int32, (len(first), columns), 1)]
+
+
+def _gather(
+    table_gmem: Any, first: jax.Array, columns: int, load_pair: Callable[[Any, Any], list[Any]]
+) -> list[jax.Array]:
+    """`load_pair(table, index)` gives one register of each result: two neighbouring columns."""
+    shape, count = (len(first), columns), math.prod(table_gmem.shape[1:])
 
     @plgpu.inline_mgpu(
         arg_types=(instructions.READ_ONLY, WGMMA),
-        return_type=plgpu.ShapeDtypeStruct(shape, table_gmem.dtype, layout=WGMMA),
+        return_type=[plgpu.ShapeDtypeStruct(shape, table_gmem.dtype, layout=WGMMA)] * count,
     )
     def gather(_: Any, table: Any, first: Any) -> Any:
-        # A register holds two neighbouring columns, and its second index counts groups of eight.
-        registers = np.empty(first.layout.registers_shape(shape), object)
-        kind = ir.VectorType.get([2], table.type.element_type)
-        for row, group, *rest in np.ndindex(registers.shape):
+        # A register's second index counts groups of eight columns.
+        results = np.empty((count, *first.layout.registers_shape(shape)), object)
+        for row, group, *rest in np.ndindex(results.shape[1:]):
             pair = first.registers[row, 0, *rest]
             start = arith.index_cast(ir.IndexType.get(), vector.extract(pair, [], [0]))
             at = arith.addi(start, mgpu.c(8 * group, start.type))
-            registers[row, group, *rest] = vector.load(kind, table, [at], alignment=8)
-        return instructions.from_registers(registers, WGMMA, table_gmem.dtype)
+            for registers, register in zip(results, load_pair(table, at), strict=True):
+                registers[row, group, *rest] = register
+        return [instructions.from_registers(each, WGMMA, table_gmem.dtype) for each in results]
 
     return gather(table_gmem, first)

@@ -157,6 +157,7 @@ def test_the_pipeline_has_no_race(crew, monkeypatch, capfd):
     assert "RACE DETECTED" not in "".join(capfd.readouterr())
 
 
+@pytest.mark.parametrize("folds", [False, True])
 @pytest.mark.parametrize(
     ("rounding", "dtype", "least", "shortcut"),
     [
@@ -167,23 +168,42 @@ def test_the_pipeline_has_no_race(crew, monkeypatch, capfd):
     ],
 )
 def test_the_fast_rounding_equals_the_formula_at_ties_and_extremes(
-    rounding, dtype, least, shortcut
+    rounding, dtype, least, shortcut, folds
 ):
     rng = np.random.default_rng(2)
-    shift = np.clip(np.repeat(np.arange(32), 8), *((2, 31) if shortcut == "double" else (1, 24)))
+    shifts, limit = (1, 24), 2**31 - (2**16 + 1 if folds else 1)
+    if shortcut == "double":
+        shifts, limit = ((2, 23), limit - 2**30) if folds else ((2, 31), limit)
+    shift = np.clip(np.repeat(np.arange(32), 8), *shifts)
     multiplier = np.where(np.arange(256) % 2, 2**30, rng.integers(0, 2**31, 256))
     multiplier[::8] = 2**31 - 1
-    # Rows step through 64 neighbouring sums, around a tie of each column or an end of int32.
+    # Rows step through 64 neighbouring sums, around a tie of each column or an end of the range.
     ties = (rng.integers(-99, 25, 256) + 0.5) * 2.0 ** (31 + shift) / multiplier
-    bias = np.clip(ties, -(2**31) + 32, 2**31 - 32).astype(np.int32)
+    bias = np.clip([*ties[:-2], -limit, limit], -limit, limit).astype(np.int32)
     multiplier[0] = shift[0] = 0  # What a scale that vanishes becomes.
     a, b = np.arange(-32, 32, dtype=np.int8)[:, None], np.ones((1, 256), np.int8)
     stage, oracle = stage_and_oracle(
         "FixedPoint", multiplier, shift, 100, min=least, dtype=dtype, rounding=rounding
     )
     layer = functools.partial(jb.qmatmul, bias=bias, output=stage)
-    assert jb.explain(layer, a, b, interpret=True)[0].config.roundings == (shortcut,)
+    config = jb.explain(layer, a, b, interpret=True)[0].config
+    assert (config.roundings, config.folds_bias) == ((shortcut,), folds)
     assert_same(run("mosaic_gpu", layer, a, b), oracle(reference.matmul(a, b, bias=bias)))
+
+
+@pytest.mark.parametrize(
+    ("depth", "bias", "shift", "folds"),
+    [
+        (2**14 - 1, 2**16 - 1, 23, True),
+        (2**14, 0, 23, False),
+        (1, -(2**31), 23, False),
+        (1, 0, 24, False),
+    ],
+)
+def test_the_bias_is_folded_only_where_nothing_can_wrap(depth, bias, shift, folds):
+    a, stage = np.ones((depth, 1), np.int8), jb.FixedPoint(2**30, shift, 100)
+    (plan,) = jb.explain(jb.qmatmul, a.T, a, bias=bias, output=stage, interpret=True)
+    assert plan.config.folds_bias == folds
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from jaxblock.backends.mosaic_gpu import dense, device, epilogues, stencils
 from jaxblock.backends.problem import Problem, Sizes
 from jaxblock.backends.target import Target
 from jaxblock.quantization import OutputStage
+from jaxblock.quantization.checks import Array
 
 weight_layout = dense.weight_layout
 
@@ -21,11 +22,13 @@ class Config:
     Attributes:
         cut: The implicit GEMM's form and tiles, or the rows of a depthwise strip.
         roundings: The epilogues that are compiled; see `epilogues.shortcuts`.
+        folds_bias: Whether the bias is part of the rounding; see `epilogues.can_fold`.
         cores: The multiprocessors that it is cut for.
     """
 
     cut: Any
     roundings: tuple[str | None, ...]
+    folds_bias: bool
     cores: int
 
 
@@ -39,9 +42,14 @@ def why_not(sizes: Sizes, target: Target, interpret: bool) -> str | None:
     return "it has no grouped convolution but the depthwise one"
 
 
-def configure(sizes: Sizes, stage: OutputStage | None, target: Target, interpret: bool) -> Config:
+def configure(
+    sizes: Sizes, stage: OutputStage | None, bias: Array | None, target: Target, interpret: bool
+) -> Config:
     cores = device.cores(target, interpret)
-    return Config(_cut(sizes, stage, cores), epilogues.shortcuts(stage), cores)
+    roundings = epilogues.shortcuts(stage)
+    # A stencil's sums start from the bias at no cost.
+    folds_bias = sizes.groups == 1 and epilogues.can_fold(stage, bias, roundings, sizes)
+    return Config(_cut(sizes, stage, cores), roundings, folds_bias, cores)
 
 
 def run(problem: Problem, sizes: Sizes, config: Config, interpret: bool) -> jax.Array:
@@ -62,8 +70,9 @@ def _cut(sizes: Sizes, stage: OutputStage | None, cores: int) -> Any:
 
 
 def _launch(problem: Problem, sizes: Sizes, config: Config, interpret: bool) -> jax.Array:
-    kernel = dense.run if sizes.groups == 1 else stencils.depthwise
-    return kernel(problem, sizes, config.cut, config.roundings, interpret)
+    if sizes.groups == 1:
+        return dense.run(problem, sizes, config.cut, config.roundings, config.folds_bias, interpret)
+    return stencils.depthwise(problem, sizes, config.cut, config.roundings, interpret)
 
 
 def _run_mapped(
@@ -72,7 +81,7 @@ def _run_mapped(
     """`run` for `count` problems. `mapped` says which of the leaves have that leading axis."""
 
     def recut(sizes: Sizes, cores: int) -> Config:
-        return Config(_cut(sizes, problem.stage, cores), config.roundings, cores)
+        return dataclasses.replace(config, cut=_cut(sizes, problem.stage, cores), cores=cores)
 
     def merged(problem: Problem, sizes: Sizes) -> jax.Array:
         return run(problem, sizes, recut(sizes, config.cores), interpret)

@@ -41,7 +41,12 @@ def weight_layout(rank: int) -> str:
 
 
 def run(
-    problem: Problem, sizes: Sizes, choice: Choice, roundings: tuple[Any, ...], interpret: bool
+    problem: Problem,
+    sizes: Sizes,
+    choice: Choice,
+    roundings: tuple[Any, ...],
+    folds_bias: bool,
+    interpret: bool,
 ) -> jax.Array:
     from pallas_kernels.gpu.gemm import implicit_gemm
 
@@ -54,16 +59,20 @@ def run(
         return jnp.tile(parameter, form.pixels) if parameter.ndim else parameter
 
     bias, stage = jax.tree.map(reformed, (problem.bias, problem.stage))
-    if problem.pad_value is not None and not form.rows and reads_padding(gemm.geometry):
-        table = borders.corrections(
-            gemm.geometry, _tap_sums(problem, layer, form), problem.pad_value
-        )
-        bias = table if bias is None else table + bias[None]
     row_term = None
     if problem.w_zero_point is not None and form.planes == 1:
         padded = patches.pad(problem.x, sizes.geometry, problem.pad_value)
         row_term = patches.window_sums(padded, sizes.geometry, 1), problem.w_zero_point
     residual, addition = problem.residual or (None, None)
+    epilogue = epilogues.epilogue(stage, row_term, addition, roundings, interpret)
+    if folds_bias:
+        bias = jnp.zeros(gemm.features, jnp.int32) if bias is None else bias
+        epilogue, bias = epilogues.folded(epilogue, bias, roundings[0]), None
+    if problem.pad_value is not None and not form.rows and reads_padding(gemm.geometry):
+        table = borders.corrections(
+            gemm.geometry, _tap_sums(problem, layer, form), problem.pad_value
+        )
+        bias = table if bias is None else table + bias[None]
 
     y = implicit_gemm(
         _image(problem, layer, form, interpret),
@@ -71,7 +80,7 @@ def run(
         bias,
         None if residual is None else residual.reshape(*gemm.pixels, gemm.features),
         gemm.geometry,
-        epilogues.epilogue(stage, row_term, addition, roundings, interpret),
+        epilogue,
         interpreted(choice.tiles) if interpret else choice.tiles,
         interpret,
     )

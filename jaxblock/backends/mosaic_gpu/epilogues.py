@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxblock.backends.problem import Sizes
 from jaxblock.quantization import FixedPoint, OutputStage, checks
 from jaxblock.quantization.addition import Addition
 from pallas_kernels.fixed_point import INT32_MAX
+from pallas_kernels.geometry import tap_count
 
 
 def shortcuts(stage: OutputStage | None) -> tuple[str | None, ...]:
@@ -25,6 +27,19 @@ def shortcuts(stage: OutputStage | None) -> tuple[str | None, ...]:
     return (every[_fastest(jax.device_get(stage), np)],)
 
 
+def can_fold(stage: Any, bias: Any, roundings: tuple[Any, ...], sizes: Sizes) -> bool:
+    """Whether the stage and the bias are known to suit `rounding.fold`."""
+    if None in roundings or checks.is_traced(bias):
+        return False
+    # Each product counts twice, since the input's zero point puts as much into the bias.
+    sums = 2**16 * sizes.channels * tap_count(sizes.geometry)
+    largest = sums + np.abs(np.asarray(0 if bias is None else bias, np.int64)).max(initial=0)
+    if roundings != ("double",):
+        return bool(largest < 2**31)
+    shift, offset = (np.asarray(p, np.int64) for p in (stage.shift, stage.offset))
+    return bool(largest < 2**30 and np.all(np.abs(offset) + 1 << np.maximum(shift, 1) <= 2**30))
+
+
 def epilogue(
     stage: Any,
     row_term: Any,
@@ -38,7 +53,16 @@ def epilogue(
     formulas = tuple(functools.partial(_formula, name, interpret) for name in roundings)
     choice = _fastest(stage, jnp) if len(formulas) > 1 else None
     dtype = jnp.int32 if stage is None else stage.dtype
-    return Epilogue(formulas, choice, (stage, row_term, addition), dtype)
+    return Epilogue(formulas, choice, (stage, None, row_term, addition), dtype)
+
+
+def folded(plain: Any, bias: jax.Array, rounding: str) -> Any:
+    """An epilogue of one rounding, for accumulators that lack the bias."""
+    from pallas_kernels.gpu.rounding import fold
+
+    stage, _, *rest = plain.operands
+    words = fold(bias, stage.multiplier, stage.shift, stage.offset, rounding)
+    return plain._replace(operands=(stage, words, *rest))
 
 
 def _every_shortcut(stage: FixedPoint) -> tuple[str | None, ...]:
@@ -68,9 +92,9 @@ def _formula(
     rounding: str | None, interpret: bool, acc: jax.Array, operands: Any, residual: Any
 ) -> jax.Array:
     from pallas_kernels.gpu import instructions
-    from pallas_kernels.gpu.rounding import scale_down
+    from pallas_kernels.gpu.rounding import scale_down, scale_folded
 
-    stage, row_term, addition = operands
+    stage, words, row_term, addition = operands
     mul_high = functools.partial(instructions.mul_high, interpret=interpret)
     if row_term is not None:
         acc -= row_term[0] * row_term[1]
@@ -81,7 +105,10 @@ def _formula(
         if addition is None:
             return y
     else:
-        y = scale_down(acc, stage.multiplier, stage.shift, stage.offset, rounding, interpret)
+        if words is None:
+            y = scale_down(acc, stage.multiplier, stage.shift, stage.offset, rounding, interpret)
+        else:
+            y = scale_folded(acc, words, rounding, interpret)
         y = jnp.clip(y, *((stage.min, stage.max) if addition is None else stage._bounds()))
     if addition is not None:
         y = addition.unsaturated(y.astype(jnp.int32), residual.astype(jnp.int32), mul_high)

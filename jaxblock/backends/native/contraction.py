@@ -16,6 +16,7 @@ from jaxblock.backends.native import library, operands
 from jaxblock.backends.problem import Problem, Sizes
 from jaxblock.backends.target import Target
 from jaxblock.quantization import OutputStage
+from jaxblock.quantization.checks import Array
 from pallas_kernels.patches import Patches
 
 
@@ -39,7 +40,9 @@ def why_not_im2col(patches: Patches, dtype: np.dtype, target: Target, interpret:
     return "it has only matmul and convolution"
 
 
-def configure(sizes: Sizes, stage: OutputStage | None, target: Target, interpret: bool) -> Config:
+def configure(
+    sizes: Sizes, stage: OutputStage | None, bias: Array | None, target: Target, interpret: bool
+) -> Config:
     loaded = library.load()
     assert isinstance(loaded, library.Library), "why_not comes first"
     return Config(loaded)

@@ -15,6 +15,7 @@ from jaxblock.backends.problem import Problem, Sizes, is_per_row
 from jaxblock.backends.target import Target
 from jaxblock.backends.xla import patches, products, rounding
 from jaxblock.quantization import FixedPoint, OutputStage, stages
+from jaxblock.quantization.checks import Array
 from jaxblock.window import Window
 from pallas_kernels.fixed_point import mul_high_under_xla
 from pallas_kernels.geometry import Geometry, tap_count, without_padding
@@ -39,7 +40,9 @@ def why_not(sizes: Sizes, target: Target, interpret: bool) -> None:
     return None
 
 
-def configure(sizes: Sizes, stage: OutputStage | None, target: Target, interpret: bool) -> Config:
+def configure(
+    sizes: Sizes, stage: OutputStage | None, bias: Array | None, target: Target, interpret: bool
+) -> Config:
     # A loop over a sharded batch would gather it.
     config = Config(math.inf, math.inf, True) if target.may_be_sharded else Config()
     return dataclasses.replace(
