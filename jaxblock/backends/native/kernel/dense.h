@@ -21,11 +21,10 @@ constexpr int64_t kBlockBytes = 128 << 10;
 // Each row overshoots by up to a chunk, which the next copy overwrites.
 inline void stage_rows(Staged* to, int64_t pitch, const int8_t* from, int64_t step, int64_t rows,
                        int64_t length) {
-  for (; rows; --rows, to += pitch, from += step) {
-    int64_t i = 0;
-    do stage(to + i, from + i);
-    while ((i += kChunk) < length);
-  }
+  if (length <= kChunk)
+    for (; rows; --rows, to += pitch, from += step) stage(to, from);
+  for (; rows; --rows, to += pitch, from += step)
+    for (int64_t i = 0; i < length; i += kChunk) stage(to + i, from + i);
 }
 
 // Writes one group's patches.
@@ -33,18 +32,19 @@ __attribute__((noinline)) inline void stage_patches(const Windows& windows, int6
                                                     int64_t rows, int64_t channel, int64_t channels,
                                                     Staged* patches, int64_t pitch) {
   const Axis& x = windows.axes[2];
-  const int64_t taps = windows.offsets.size(), *offsets = windows.offsets.data();
-  const int64_t adjacent = channels == windows.channels && x.dilation == 1 ? x.taps : 1;
-  windows.visit(
-      first, rows,
-      [=, step = windows.step](int64_t row, int64_t count, const int8_t* window) {
-        for (int64_t tap = 0; tap < taps; tap += adjacent)
-          stage_rows(patches + row * pitch + tap * channels, pitch, window + offsets[tap] + channel,
-                     step, count, adjacent * channels);
-      },
-      [=](int64_t row, int64_t tap, const int8_t* pixel) {
-        stage_rows(patches + row * pitch + tap * channels, 0, pixel + channel, 0, 1, channels);
-      });
+  const bool adjoin = channels == windows.channels && x.dilation == 1;
+  const int64_t step = windows.step, spacing = x.dilation * windows.channels;
+  const int8_t* padding = windows.padding();
+  windows.visit(first, rows, [=](Run run, int64_t line, const int8_t* pixel) {
+    Staged* to = patches + run.row * pitch + line * x.taps * channels;
+    auto copy = [&](int64_t tap, int64_t taps, const int8_t* from) {
+      stage_rows(to + tap * channels, pitch, from, step, run.count, taps * channels);
+    };
+    if (run.begin) copy(0, run.begin, padding);
+    for (int64_t tap = run.begin, taps = adjoin ? run.end - tap : 1; tap < run.end; tap += taps)
+      copy(tap, taps, pixel + (tap - run.begin) * spacing + channel);
+    if (run.end < x.taps) copy(run.end, x.taps - run.end, padding);
+  });
 }
 
 // A block is some rows of one group, and a panel some vectors of that group's features.
@@ -55,7 +55,7 @@ class Dense {
         weights_(weights),
         output_(output),
         channels_(windows.channels / weights.groups),
-        depth_(windows.offsets.size() * channels_),
+        depth_(windows.taps * channels_),
         steps_(ceil_div(depth_, kDepth)),
         features_(output.features / weights.groups),
         vectors_(ceil_div(features_, kLanes)),
@@ -127,7 +127,16 @@ class Dense {
         bias[v] = columns[v].bias - (weights_.is_plain ? corrections[start + v] : Ints{});
       }
       const Product<int8_t> product{s.staged(), pitch_, w + start * steps_ * kStep, steps_, bias};
-      multiply(product, acc, kBlockRows, s.rows, vectors);
+      Requantizer<false> chunks[kTileVectors / 2];
+      bool fuses = vectors % 2 == 0 && !weights_.has_zero_point;
+      for (int v = 0; fuses && v < vectors; v += 2)
+        fuses = chunks[v / 2].prepare(output_, columns[v], columns[v + 1], s.first);
+      if (fuses) {
+        for (int v = 0; v < vectors; ++v) bias[v] += kUnsigned;
+        multiply<2>(product, s.rows, vectors, Requantize{chunks});
+        continue;
+      }
+      multiply(product, s.rows, vectors, Spill{acc, kBlockRows});
       for (int v = 0; v < vectors; ++v) {
         Ints* sums = acc + v * kBlockRows;
         for (int64_t r = 0; weights_.has_zero_point && r < s.rows; ++r)

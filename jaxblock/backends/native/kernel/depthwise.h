@@ -4,8 +4,8 @@
 
 #include <utility>
 
-#include "output.h"
 #include "parallel.h"
+#include "requantizer.h"
 #include "weights.h"
 #include "windows.h"
 
@@ -17,52 +17,101 @@ constexpr int kPanelChannels = 128;
 // A depthwise product takes about as long as this many in a matmul.
 constexpr int64_t kDepthwiseCost = 8;
 
-// A chunk's weights less their zero point, by pairs of taps. An odd last tap is paired with zero.
+// Which two taps one instruction takes, with -1 for none. A 3x3 filter's pairs are such that each
+// but the last two is the next one, a pixel later.
+inline std::array<int64_t, 2> pair_of_taps(int64_t taps, int64_t pair) {
+  constexpr std::array<int64_t, 2> kOfNine[] = {{0, 3}, {1, 4}, {2, 5}, {6, 7}, {-1, 8}};
+  if (taps == 9) return kOfNine[pair];
+  return {2 * pair, 2 * pair + 1 < taps ? 2 * pair + 1 : -1};
+}
+
+// A chunk's weights less their zero point, by pairs of taps.
 inline void pair_weights(const int8_t* weights, int64_t taps, const Columns& low,
                          const Columns& high, Halves* pairs) {
   auto of_tap = [&](const Columns& c, int64_t tap) {
-    if (tap == taps) return Ints{};
+    if (tap < 0) return Ints{};
     // Each lane's one weight is in its low byte.
     const Ints w = load_weights(weights + c.first * taps * kDepth + tap * kStep) << 24 >> 24;
     return w - c.w_zero_point;
   };
-  for (int64_t tap = 0; tap < taps; tap += 2) {
-    auto pair = [&](const Columns& c) {
-      return (of_tap(c, tap) & 0xFFFF) | of_tap(c, tap + 1) << 16;
+  for (int64_t pair = 0; 2 * pair < taps; ++pair) {
+    auto both = [&, two = pair_of_taps(taps, pair)](const Columns& c) {
+      return (of_tap(c, two[0]) & 0xFFFF) | of_tap(c, two[1]) << 16;
     };
-    pairs[tap / 2] = as_interleaved({pair(low), pair(high)});
+    pairs[pair] = as_interleaved({both(low), both(high)});
   }
 }
 
-// acc is (2, kDepthwiseRows). Taps is 0 if their number is not a constant.
-template <int Taps>
-__attribute__((noinline)) void convolve_chunk(const Runs& runs, int64_t step, int64_t channel,
-                                              const Halves* __restrict w, int64_t taps,
-                                              const Columns& low, const Columns& high,
-                                              Ints* __restrict acc) {
-  if (Taps) taps = Taps;
-  const Halves bias = as_interleaved({low.bias, high.bias});
-  for (int64_t run = 0; run < runs.count; ++run) {
-    const int8_t* const* __restrict starts = &runs.starts[run * taps];
-    for (int64_t at = channel, left = runs.lengths[run]; left; --left, at += step, ++acc) {
-      Halves sums = bias;
-#pragma GCC unroll 5
+// One chunk of channels of a block. `w` and `bias` are interleaved.
+struct Chunk {
+  const Windows& windows;
+  const Runs& runs;
+  int64_t channel;
+  const Halves* w;
+  Halves bias;
+};
+
+inline Halves dot_pairs(Halves sums, Halves x, Halves w) {
+  return {dot_pairs(sums.low, x.low, w.low), dot_pairs(sums.high, x.high, w.high)};
+}
+
+// These call finish(row, interleaved sums). Their copies of it stay in registers.
+template <typename Finish>
+__attribute__((noinline)) void convolve_any(const Chunk chunk, const Finish finish) {
+  const int64_t taps = chunk.windows.taps, step = chunk.windows.step;
+  for (int64_t run = 0, row = 0; run < chunk.runs.count; ++run) {
+    const int8_t* const* starts = &chunk.runs.starts[run * taps];
+    for (int64_t at = chunk.channel, end = row + chunk.runs.lengths[run]; row < end; at += step) {
+      Halves sums = chunk.bias;
       for (int64_t tap = 0; tap < taps; tap += 2) {
-        const int64_t next = std::min(tap + 1, taps - 1);
-        const Halves x = interleave(widen(starts[tap] + at), widen(starts[next] + at));
-        sums = {dot_pairs(sums.low, x.low, w[tap / 2].low),
-                dot_pairs(sums.high, x.high, w[tap / 2].high)};
+        const Shorts next = widen(starts[std::min(tap + 1, taps - 1)] + at);
+        sums = dot_pairs(sums, interleave(widen(starts[tap] + at), next), chunk.w[tap / 2]);
       }
-      sums = in_order(sums);
-      acc[0] = sums.low, acc[kDepthwiseRows] = sums.high;
+      finish(row++, sums);
     }
   }
 }
 
+// If the window slides by one tap, it loads only its last column.
+template <bool Slides, typename Finish>
+__attribute__((noinline)) void convolve_nine(const Chunk chunk, const Finish& finisher) {
+  const Finish finish = finisher;
+  const Halves w[] = {chunk.w[0], chunk.w[1], chunk.w[2], chunk.w[3], chunk.w[4]};
+  const int64_t step = chunk.windows.step;
+  for (int64_t run = 0, row = 0; run < chunk.runs.count; ++run) {
+    const auto starts = load<std::array<const int8_t*, 9>>(&chunk.runs.starts[run * 9]);
+    int64_t at = chunk.channel;
+    auto tap = [&](int i) { return widen(starts[i] + at); };
+    Halves left, middle, lower;
+    Shorts last;
+    auto load_two_columns = [&] {
+      left = interleave(tap(0), tap(3)), middle = interleave(tap(1), tap(4));
+      last = tap(7), lower = interleave(tap(6), last);
+    };
+    if (Slides) load_two_columns();
+    for (const int64_t end = row + chunk.runs.lengths[run]; row < end; at += step) {
+      if (!Slides) load_two_columns();
+      const Shorts corner = tap(8);
+      const Halves right = interleave(tap(2), tap(5)), next = interleave(last, corner);
+      Halves sums = dot_pairs(dot_pairs(chunk.bias, left, w[0]), middle, w[1]);
+      sums = dot_pairs(dot_pairs(dot_pairs(sums, lower, w[3]), right, w[2]), next, w[4]);
+      finish(row++, sums);
+      left = middle, middle = right, lower = next, last = corner;
+    }
+  }
+}
+
+template <typename Finish>
+void convolve_chunk(const Chunk& chunk, const Finish& finish) {
+  const Axis& x = chunk.windows.axes[2];
+  if (chunk.windows.taps != 9) return convolve_any(chunk, finish);
+  if (x.taps == 3 && x.stride == x.dilation) return convolve_nine<true>(chunk, finish);
+  convolve_nine<false>(chunk, finish);
+}
+
 inline void depthwise(xla::ffi::ThreadPool& pool, const Windows& windows, const int8_t* weights,
                       const Output& output) {
-  const int64_t taps = windows.offsets.size(), count = windows.count, channels = windows.channels;
-  const auto convolve = taps == 9 ? convolve_chunk<9> : convolve_chunk<0>;
+  const int64_t taps = windows.taps, count = windows.count, channels = windows.channels;
   const int64_t threads = threads_for(pool, count * channels * taps * kDepthwiseCost);
   const int64_t block_rows = even_size(count, kDepthwiseRows, 4);
 
@@ -86,9 +135,18 @@ inline void depthwise(xla::ffi::ThreadPool& pool, const Windows& windows, const 
       const bool has_high = channel + kLanes < end;
       const Columns low = output.columns(channel, end);
       const Columns high = output.columns(has_high ? channel + kLanes : channel, end);
-      Ints acc[2 * kDepthwiseRows];
       pair_weights(weights, taps, low, high, s.pairs.get());
-      convolve(s.runs, windows.step, channel, s.pairs.get(), taps, low, high, acc);
+      Chunk chunk{windows, s.runs, channel, s.pairs.get(), as_interleaved({low.bias, high.bias})};
+      if (Requantizer<true> requantizer; requantizer.prepare(output, low, high, first)) {
+        chunk.bias.low += kUnsigned, chunk.bias.high += kUnsigned;
+        convolve_chunk(chunk, requantizer);
+        continue;
+      }
+      Ints acc[2 * kDepthwiseRows];
+      convolve_chunk(chunk, [&acc](int64_t row, Halves sums) {
+        sums = in_order(sums);
+        acc[row] = sums.low, acc[kDepthwiseRows + row] = sums.high;
+      });
       output.write(low, acc, first, rows);
       if (has_high) output.write(high, acc + kDepthwiseRows, first, rows);
     }

@@ -41,11 +41,11 @@ class Output {
   Output(void* result, int itemsize, bool is_unsigned, int64_t features, Formula formula,
          const Parameters& parameters)
       : features(features),
+        itemsize(itemsize),
+        formula(formula),
         result_(static_cast<char*>(result)),
-        itemsize_(itemsize),
         is_unsigned_(is_unsigned),
         pitch_(features * itemsize),
-        formula_(formula),
         parameters_(parameters) {}
 
   // The vector of features from `first` on, short of `end`. A table of them, written on every call,
@@ -53,7 +53,7 @@ class Output {
   __attribute__((noinline)) Columns columns(int64_t first, int64_t end) const {
     const Parameters& p = parameters_;
     const int count = std::min<int64_t>(kLanes, end - first);
-    const int64_t levels = int64_t{1} << 8 * itemsize_;
+    const int64_t levels = int64_t{1} << 8 * itemsize;
     const Ints least = Ints{} + int32_t(is_unsigned_ ? 0 : -levels / 2);
     const Ints most = least + int32_t(levels - 1);
     Columns c;
@@ -63,7 +63,7 @@ class Output {
     c.offset = p.offset.lanes(first, count);
     c.low = clamp(p.low.lanes(first, count), least, most);
     c.high = clamp(p.high.lanes(first, count), least, most);
-    const size_t by_column = p.scaling.size() - (formula_ == Formula::kDequantize);
+    const size_t by_column = p.scaling.size() - (formula == Formula::kDequantize);
     for (size_t i = 0; i < 4; ++i)
       c.scaling[i] = i < by_column ? p.scaling[i].lanes(first, count) : Ints{};
     return c;
@@ -71,30 +71,30 @@ class Output {
 
   // Writes `rows` rows of one vector of features, from row `first` on. `acc` includes the bias.
   void write(const Columns& c, const Ints* acc, int64_t first, int64_t rows) const {
-    char* to = result_ + first * pitch_ + c.first * itemsize_;
-    auto unclamped = [&](auto formula) {
-      for (int64_t r = 0; r < rows; ++r) store_lanes(to + r * pitch_, formula(acc[r], r), c.count);
+    char* to = address(first, c.first);
+    auto unclamped = [&](auto scaled) {
+      for (int64_t r = 0; r < rows; ++r) store_lanes(to + r * pitch_, scaled(acc[r], r), c.count);
     };
-    auto finish = [&](Ints offset, auto formula) {
-      if (c.count == kLanes && itemsize_ == 1 && rows >= 4)
-        return store_bytes(to, c, offset, acc, rows, formula);
+    auto finish = [&](Ints offset, auto scaled) {
+      if (c.count == kLanes && itemsize == 1 && rows >= 4)
+        return store_bytes(to, c, offset, acc, rows, scaled);
       for (int64_t r = 0; r < rows; ++r) {
-        const Ints y = clamp(formula(acc[r]), c.low - offset, c.high - offset) + offset;
+        const Ints y = clamp(scaled(acc[r]), c.low - offset, c.high - offset) + offset;
         store_lanes(to + r * pitch_, y, c.count);
       }
     };
     const Ints offset = c.offset, multiplier = c.scaling[0], shift = c.scaling[1];
     const Floats scale = Floats(c.scaling[0]);
 
-    switch (formula_) {
+    switch (formula) {
       case Formula::kNone:
         return unclamped([](Ints x, int64_t) { return x; });
       case Formula::kDouble:
       case Formula::kDoubleUp:
       case Formula::kSingle:
-        if (!any(shift < 2)) return finish(offset, scale_down(formula_, multiplier, shift));
-        if (formula_ != Formula::kSingle)
-          return finish(offset, scale_double(formula_, multiplier, shift));
+        if (!any(shift < 2)) return finish(offset, scale_down(formula, multiplier, shift));
+        if (formula != Formula::kSingle)
+          return finish(offset, scale_double(formula, multiplier, shift));
         return finish(offset, [=](Ints x) { return scale_single(x, multiplier, shift); });
       case Formula::kFloor:
         return finish(Ints{}, [=](Ints x) { return (x + offset) * multiplier >> shift; });
@@ -117,13 +117,19 @@ class Output {
     }
   }
 
+  char* address(int64_t row, int64_t feature) const {
+    return result_ + row * pitch_ + feature * itemsize;
+  }
+
   const int64_t features;
+  const int itemsize;
+  const Formula formula;
 
  private:
   // Finishes whole vectors of bytes four rows at a time. The last four may overlap.
   template <typename F>
   void store_bytes(char* to, const Columns& c, Ints offset, const Ints* acc, int64_t rows,
-                   F formula) const {
+                   F scaled) const {
     // Unsigned bytes are worked out less 128.
     const int excess = is_unsigned_ ? 128 : 0;
     auto twice = [=](Ints x) { return narrow(x - excess, x - excess); };
@@ -133,26 +139,24 @@ class Output {
     const int64_t pitch = pitch_;
     for (int64_t next = 0; next < rows; next += 4) {
       const int64_t r = std::min(next, rows - 4);
-      const Shorts a = add_saturating(narrow(formula(acc[r]), formula(acc[r + 1])), offsets);
-      const Shorts b = add_saturating(narrow(formula(acc[r + 2]), formula(acc[r + 3])), offsets);
+      const Shorts a = add_saturating(narrow(scaled(acc[r]), scaled(acc[r + 1])), offsets);
+      const Shorts b = add_saturating(narrow(scaled(acc[r + 2]), scaled(acc[r + 3])), offsets);
       store_rows(to + r * pitch, pitch, clamp(narrow(a, b), low, high) ^ flip);
     }
   }
 
   void store_lanes(char* to, Ints y, int count) const {
-    if (count == kLanes && itemsize_ == 4) return store(to, y);
+    if (count == kLanes && itemsize == 4) return store(to, y);
     for (int i = 0; i < count; ++i) {
-      if (itemsize_ == 1) store<int8_t>(to + i, y[i]);
-      if (itemsize_ == 2) store<int16_t>(to + 2 * i, y[i]);
-      if (itemsize_ == 4) store<int32_t>(to + 4 * i, y[i]);
+      if (itemsize == 1) store<int8_t>(to + i, y[i]);
+      if (itemsize == 2) store<int16_t>(to + 2 * i, y[i]);
+      if (itemsize == 4) store<int32_t>(to + 4 * i, y[i]);
     }
   }
 
   char* result_;
-  int itemsize_;
   bool is_unsigned_;
   int64_t pitch_;
-  Formula formula_;
   const Parameters& parameters_;
 };
 

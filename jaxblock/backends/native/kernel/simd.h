@@ -26,6 +26,7 @@ constexpr int kLanes = 8, kStagedOffset = 0, kTileVectors = 2;
 constexpr int kDepth = 4 / sizeof(Staged);
 // How many bytes `stage` and `widen` read.
 constexpr int kChunk = 2 * kLanes;
+constexpr int64_t kEvenBytes = 0x0E0C0A0806040200;
 
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -89,6 +90,18 @@ inline Longs multiply_words(Longs a, Longs b) {
   return Longs(JAXBLOCK_MM(mul_epi32)(Register(a), Register(b)));
 }
 
+inline Longs multiply_unsigned_words(Ints a, Ints b) {
+  return Longs(JAXBLOCK_MM(mul_epu32)(Register(a), Register(b)));
+}
+
+// A shift of 32 gives zero.
+inline Ints shift_in_zeros(Ints x, Ints shift) {
+  return Ints(JAXBLOCK_MM(srlv_epi32)(Register(x), Register(shift)));
+}
+
+// Copies each odd lane over the even one before it.
+inline Ints odd_lanes(Ints x) { return Ints(JAXBLOCK_MM(movehdup_ps)(Floats(x))); }
+
 // These narrow with saturation, taking 64 bits from a and b in turn.
 inline Shorts narrow(Ints a, Ints b) {
   return Shorts(JAXBLOCK_MM(packs_epi32)(Register(a), Register(b)));
@@ -150,6 +163,20 @@ inline Longs by_sign(Longs x, Longs if_negative, Longs otherwise) {
   return x < 0 ? if_negative : otherwise;
 }
 
+// The high words of the even lanes' products and of the odd lanes', in turn.
+inline Ints high_words(Longs even, Longs odd) {
+  return Ints(_mm512_mask_movehdup_ps(Floats(odd), 0x5555, Floats(even)));
+}
+
+// Stores the low bytes of two vectors that were narrowed together.
+template <bool AreInterleaved>
+void store_chunk(char* to, Shorts x) {
+  const Ints order =
+      AreInterleaved ? Ints{0, 1, 4, 5, 8, 9, 12, 13} : Ints{0, 4, 8, 12, 1, 5, 9, 13};
+  const Register bytes = _mm512_shuffle_epi8(Register(x), _mm512_set1_epi64(kEvenBytes));
+  store(to, _mm512_castsi512_si256(_mm512_permutexvar_epi32(Register(order), bytes)));
+}
+
 #else
 
 inline Shorts widen(const int8_t* from) {
@@ -186,6 +213,17 @@ inline void store_rows(char* to, int64_t pitch, Bytes x) {
 
 inline Longs by_sign(Longs x, Longs if_negative, Longs otherwise) {
   return Longs(_mm256_blendv_pd(__m256d(otherwise), __m256d(if_negative), __m256d(x)));
+}
+
+inline Ints high_words(Longs even, Longs odd) {
+  return Ints(_mm256_blend_epi32(Register(odd), Register(odd_lanes(Ints(even))), 0x55));
+}
+
+template <bool AreInterleaved>
+void store_chunk(char* to, Shorts x) {
+  const Ints order = AreInterleaved ? Ints{0, 1, 4, 5} : Ints{0, 4, 1, 5};
+  const Register bytes = _mm256_shuffle_epi8(Register(x), _mm256_set1_epi64x(kEvenBytes));
+  store(to, _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(bytes, Register(order))));
 }
 
 #endif

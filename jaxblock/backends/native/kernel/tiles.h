@@ -1,6 +1,7 @@
 // The innermost loop: staged rows times packed weights, a tile of registers at a time.
 #pragma once
 
+#include "requantizer.h"
 #include "weights.h"
 
 namespace jaxblock {
@@ -17,10 +18,12 @@ struct Product {
   const Ints* bias;
 };
 
-template <int Rows, int Vectors, typename Weight>
-__attribute__((noinline)) void multiply_rows(Product<Weight> p, Ints* acc, int64_t acc_pitch,
-                                             int64_t rows) {
-  for (; rows >= Rows; rows -= Rows, p.x += Rows * p.pitch, acc += Rows) {
+// Calls finish(row, sums) with each tile's (Vectors, Rows) sums.
+template <int Vectors, int Rows = kTileRows, typename Weight, typename Finish>
+__attribute__((noinline)) void multiply_rows(Product<Weight> p, int64_t row, int64_t end,
+                                             Finish finish) {
+  for (; row + Rows <= end; row += Rows) {
+    const Staged* rows = p.x + row * p.pitch;
     Ints sums[Vectors][Rows];
 #pragma GCC unroll 24
     for (int i = 0; i < Vectors * Rows; ++i) sums[i / Rows][i % Rows] = p.bias[i / Rows];
@@ -31,24 +34,49 @@ __attribute__((noinline)) void multiply_rows(Product<Weight> p, Ints* acc, int64
       for (int v = 0; v < Vectors; ++v) w[v] = load_weights(p.w + (v * p.steps + step) * kStep);
 #pragma GCC unroll 6
       for (int r = 0; r < Rows; ++r) {
-        const Ints x = Ints{} + load<int32_t>(p.x + r * p.pitch + step * kDepth);
+        const Ints x = Ints{} + load<int32_t>(rows + r * p.pitch + step * kDepth);
 #pragma GCC unroll 4
         for (int v = 0; v < Vectors; ++v) sums[v][r] = dot(sums[v][r], x, w[v]);
       }
     }
-#pragma GCC unroll 24
-    for (int i = 0; i < Vectors * Rows; ++i)
-      acc[i / Rows * acc_pitch + i % Rows] = sums[i / Rows][i % Rows];
+    finish(row, sums);
   }
   if constexpr (Rows > 1)
-    if (rows) multiply_rows<Rows / 2, Vectors>(p, acc, acc_pitch, rows);
+    if (row < end) multiply_rows<Vectors, Rows / 2>(p, row, end, finish);
 }
 
 // Writes acc as (vectors, acc_pitch).
-template <int Vectors = kTileVectors, typename Weight>
-void multiply(const Product<Weight>& p, Ints* acc, int64_t acc_pitch, int64_t rows, int vectors) {
-  if (vectors == Vectors) return multiply_rows<kTileRows, Vectors>(p, acc, acc_pitch, rows);
-  if constexpr (Vectors > 1) multiply<Vectors - 1>(p, acc, acc_pitch, rows, vectors);
+struct Spill {
+  Ints* acc;
+  int64_t pitch;
+
+  template <int Vectors, int Rows>
+  __attribute__((always_inline)) void operator()(int64_t row, Ints (&sums)[Vectors][Rows]) const {
+#pragma GCC unroll 24
+    for (int i = 0; i < Vectors * Rows; ++i)
+      acc[i / Rows * pitch + row + i % Rows] = sums[i / Rows][i % Rows];
+  }
+};
+
+// Writes the result itself, by a requantizer for each two vectors.
+struct Requantize {
+  const Requantizer<false>* chunks;
+
+  template <int Vectors, int Rows>
+  __attribute__((always_inline)) void operator()(int64_t row, Ints (&sums)[Vectors][Rows]) const {
+#pragma GCC unroll 12
+    for (int i = 0; i < Vectors / 2 * Rows; ++i) {
+      const int chunk = i / Rows, r = i % Rows;
+      chunks[chunk](row + r, {sums[2 * chunk][r], sums[2 * chunk + 1][r]});
+    }
+  }
+};
+
+// `vectors` is a multiple of Unit.
+template <int Unit = 1, int Vectors = kTileVectors, typename Weight, typename Finish>
+void multiply(const Product<Weight>& p, int64_t rows, int vectors, Finish finish) {
+  if (vectors == Vectors) return multiply_rows<Vectors>(p, 0, rows, finish);
+  if constexpr (Vectors > Unit) multiply<Unit, Vectors - Unit>(p, rows, vectors, finish);
 }
 
 }  // namespace jaxblock

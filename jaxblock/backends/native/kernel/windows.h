@@ -15,11 +15,22 @@ struct Axis {
   int64_t size, taps, stride, dilation, before, out;
 
   bool holds(int64_t pixel) const { return uint64_t(pixel) < uint64_t(size); }
-  bool holds_window(int64_t start) const { return 0 <= start && start + reach() < size; }
   int64_t reach() const { return (taps - 1) * dilation; }
+  bool is_padded() const { return before || (out - 1) * stride + reach() >= size; }
+  // How many taps of the window at `start` lie before a pixel.
+  int64_t taps_before(int64_t start, int64_t pixel) const {
+    if (start >= pixel) return 0;
+    return start + reach() < pixel ? taps : ceil_div(pixel - start, dilation);
+  }
 };
 
-// Consecutive windows, in runs within which each tap moves on by a constant step.
+// `count` windows side by side, from `row` on. Along the last axis, their taps from `begin` up to
+// `end` lie in the image. If that is not all of them, the count is 1.
+struct Run {
+  int64_t row, count, begin, end;
+};
+
+// Runs, with a pointer for each tap of the first window.
 struct alignas(64) Runs {  // Each thread writes its own.
   Runs(int64_t most, int64_t taps)
       : lengths(new int64_t[most]), starts(new const int8_t*[most * taps]) {}
@@ -29,80 +40,74 @@ struct alignas(64) Runs {  // Each thread writes its own.
   std::unique_ptr<const int8_t*[]> starts;  // (runs, taps)
 };
 
-// Every pointer that it gives may be read for a pixel's channels and one chunk beyond.
+// From one window of a run to the next, every pointer moves on by `step`. It may be read to the end
+// of its line of taps, and one chunk beyond.
 class Windows {
  public:
   Windows(const int8_t* image, int64_t batch, std::array<Axis, 3> axes, int64_t channels,
           int8_t pad_value)
       : axes(axes),
         channels(channels),
+        taps(axes[0].taps * axes[1].taps * axes[2].taps),
         step(axes[2].stride * channels),
         count(batch * axes[0].out * axes[1].out * axes[2].out),
-        image_(image),
-        padding_(channels + kChunk, pad_value) {
+        image_(image) {
     const auto& [z, y, x] = axes;
-    for (int64_t i = 0; i < z.taps; ++i)
-      for (int64_t j = 0; j < y.taps; ++j)
-        for (int64_t k = 0; k < x.taps; ++k)
-          offsets.push_back(offset(0, i * z.dilation, j * y.dilation, k * x.dilation));
     const int64_t bytes = offset(batch, 0, 0, 0);
-    tail_start_ = std::max<int64_t>(0, bytes - channels - kChunk);
+    const int64_t pixels = z.is_padded() || y.is_padded() ? x.size : 0;
+    padding_.assign(std::max(pixels, x.taps) * channels + kChunk, pad_value);
+    tail_start_ = std::max<int64_t>(0, bytes - (x.reach() + 1) * channels - kChunk);
     tail_.assign(image + tail_start_, image + bytes);
     tail_.resize(tail_.size() + kChunk);
   }
 
-  // Goes through `rows` output pixels. A run of windows that lie inside the image, `step` bytes
-  // apart, is one call of whole(row, count, pointer). Any other gets single(row, tap, pointer) for
-  // each tap in order.
-  template <typename Whole, typename Single>
-  void visit(int64_t first, int64_t rows, Whole whole, Single single) const {
+  // Goes through `rows` output pixels. Calls each(run, line, pixel) for every line of taps along
+  // the last axis, in order, with the pixel that tap `run.begin` reads.
+  template <typename Each>
+  void visit(int64_t first, int64_t rows, Each each) const {
     const auto [z, y, x] = axes;
-    const int64_t last_whole = tail_start_ - offsets.back();
     for (int64_t row = 0; row < rows;) {
       const int64_t line = (first + row) / x.out, column = (first + row) % x.out;
       const int64_t n = line / y.out / z.out, end = std::min(rows, row + x.out - column);
       const int64_t z0 = line / y.out % z.out * z.stride - z.before;
       const int64_t y0 = line % y.out * y.stride - y.before;
-      const bool line_inside = z.holds_window(z0) && y.holds_window(y0);
-      int64_t x0 = column * x.stride - x.before, start = offset(n, z0, y0, x0);
-      for (int64_t run; row < end; row += run, x0 += run * x.stride, start += run * step) {
-        if (line_inside && x.holds_window(x0) && start < last_whole) {
-          run = std::min({end - row, ceil_div(x.size - x.reach() - x0, x.stride),
-                          ceil_div(last_whole - start, step)});
-          whole(row, run, image_ + start);
-          continue;
-        }
-        run = 1;
-        for (int64_t i = 0, tap = 0; i < z.taps; ++i)
+      const int64_t last_line =
+          offset(n, std::min(z0 + z.reach(), z.size - 1), std::min(y0 + y.reach(), y.size - 1), 0);
+      for (int64_t x0 = column * x.stride - x.before; row < end;) {
+        Run run{row, 1, x.taps_before(x0, 0), x.taps_before(x0, x.size)};
+        const int64_t room = tail_start_ - last_line - x0 * channels;
+        if (run.end - run.begin == x.taps && room > 0)
+          run.count = std::min(
+              {end - row, ceil_div(x.size - x.reach() - x0, x.stride), ceil_div(room, step)});
+        for (int64_t i = 0; i < z.taps; ++i)
           for (int64_t j = 0; j < y.taps; ++j) {
-            const bool inside = z.holds(z0 + i * z.dilation) && y.holds(y0 + j * y.dilation);
-            for (int64_t k = 0; k < x.taps; ++k, ++tap) {
-              const bool is_pixel = inside && x.holds(x0 + k * x.dilation);
-              single(row, tap, is_pixel ? pixel(start + offsets[tap]) : padding_.data());
-            }
+            const int64_t zi = z0 + i * z.dilation, yj = y0 + j * y.dilation;
+            const bool inside = z.holds(zi) && y.holds(yj) && run.begin < run.end;
+            const int64_t at = offset(n, zi, yj, x0 + run.begin * x.dilation);
+            each(run, i * y.taps + j, inside ? pixel(at) : padding());
           }
+        row += run.count, x0 += run.count * x.stride;
       }
     }
   }
 
   void find_runs(int64_t first, int64_t rows, Runs& runs) const {
-    const int64_t taps = offsets.size();
+    const int64_t across = axes[2].taps, spacing = axes[2].dilation * channels;
     const int8_t** start = runs.starts.get();
     int64_t* length = runs.lengths.get();
-    auto whole = [&](int64_t, int64_t count, const int8_t* window) {
-      *length++ = count;
-      for (int64_t tap = 0; tap < taps; ++tap) *start++ = window + offsets[tap];
-    };
-    visit(first, rows, whole, [&](int64_t, int64_t tap, const int8_t* pixel) {
-      if (tap == 0) *length++ = 1;
-      *start++ = pixel;
+    visit(first, rows, [&](Run run, int64_t line, const int8_t* pixel) {
+      if (line == 0) *length++ = run.count;
+      for (int64_t tap = 0; tap < across; ++tap)
+        *start++ =
+            run.begin <= tap && tap < run.end ? pixel + (tap - run.begin) * spacing : padding();
     });
     runs.count = length - runs.lengths.get();
   }
 
+  const int8_t* padding() const { return padding_.data(); }
+
   const std::array<Axis, 3> axes;
-  const int64_t channels, step, count;
-  std::vector<int64_t> offsets;  // From a window's first tap to each tap, in bytes.
+  const int64_t channels, taps, step, count;
 
  private:
   int64_t offset(int64_t n, int64_t z, int64_t y, int64_t x) const {
@@ -114,8 +119,8 @@ class Windows {
   }
 
   const int8_t* image_;
-  std::vector<int8_t> padding_;
-  std::vector<int8_t> tail_;  // The image's last bytes, with room to read on.
+  std::vector<int8_t> padding_;  // A line of the image that lies outside it.
+  std::vector<int8_t> tail_;     // The image's last bytes, with room to read on.
   int64_t tail_start_;
 };
 

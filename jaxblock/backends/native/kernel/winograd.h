@@ -111,8 +111,8 @@ class Winograd {
     for (int point = 0; point < kPoints; ++point) {
       const auto* x = reinterpret_cast<const int16_t*>(&s.pixels[point * chunks_]);
       const auto* w = reinterpret_cast<const int16_t*>(&s.weights[point * point_pitch_]);
-      multiply(Product<int16_t>{x, row_pitch_ * kChunk, w, steps_, no_bias},
-               &s.sums[point * block_rows_], kPoints * block_rows_, rows, vectors);
+      multiply(Product<int16_t>{x, row_pitch_ * kChunk, w, steps_, no_bias}, rows, vectors,
+               Spill{&s.sums[point * block_rows_], kPoints * block_rows_});
     }
     for (int v = 0; v < vectors; ++v)
       write(columns(vector + v), &s.sums[v * kPoints * block_rows_], first, rows);

@@ -1,0 +1,77 @@
+// The commonest output stage, from fixed point to bytes, for sums that are still in registers.
+#pragma once
+
+#include "output.h"
+
+namespace jaxblock {
+
+// Added to a bias, this makes every sum an unsigned number.
+constexpr int32_t kUnsigned = INT32_MIN;
+
+// Finishes one chunk of features, whose sums come plus kUnsigned. The
+// multiplier can then be doubled, and the product's high word is the first rounding's result.
+// All that does not depend on the sum is one addition to that product.
+template <bool AreInterleaved>
+class Requantizer {
+ public:
+  // False if the stage is another, or could overflow a high word.
+  bool prepare(const Output& output, const Columns& low, const Columns& high, int64_t row) {
+    const Formula formula = output.formula;
+    const bool is_double = formula == Formula::kDouble;
+    if (!is_double && formula != Formula::kDoubleUp && formula != Formula::kSingle) return false;
+    if (output.itemsize != 1 || high.first + high.count != low.first + kChunk) return false;
+
+    const Halves multipliers = arranged(low.scaling[0], high.scaling[0]);
+    const Halves shifts = arranged(low.scaling[1], high.scaling[1]);
+    const Halves offsets = arranged(low.offset, high.offset);
+    const Longs first_rounding = Longs{} + (formula == Formula::kSingle ? 0 : int64_t{1} << 31);
+    Ints fails = {};
+    auto half = [&](Ints multiplier, Ints shift, Ints offset) {
+      const Ints used = clamp(shift, Ints{} + 1, Ints{} + 22);
+      // A sum that is not negative gets back the 1 that ties away from zero take.
+      const Ints nudge = ((2 * offset + 1) << (used - 1)) - is_double;
+      fails |= (multiplier != 0) & (used != shift);
+      fails |= multiplier >= INT32_MAX - (nudge < 0 ? -nudge : nudge);
+      const Ints words = nudge - multiplier;
+      return Half{2 * multiplier, odd_lanes(2 * multiplier), used,
+                  Longs(words) << 32 | first_rounding,
+                  Longs(odd_lanes(words)) << 32 | first_rounding};
+    };
+    low_ = half(multipliers.low, shifts.low, offsets.low);
+    high_ = half(multipliers.high, shifts.high, offsets.high);
+    sign_shift_ = Ints{} + (32 - is_double);
+    const Halves least = arranged(low.low, high.low), most = arranged(low.high, high.high);
+    least_ = narrow(least.low, least.high), most_ = narrow(most.low, most.high);
+    to_ = output.address(row, low.first), pitch_ = output.features;
+    return !any(fails);
+  }
+
+  __attribute__((always_inline)) void operator()(int64_t row, Halves sums) const {
+    const Shorts y = narrow(scale(low_, sums.low), scale(high_, sums.high));
+    store_chunk<AreInterleaved>(to_ + row * pitch_, clamp(y, least_, most_));
+  }
+
+ private:
+  struct Half {
+    Ints even_multiplier, odd_multiplier, shift;
+    Longs even_nudge, odd_nudge;
+  };
+
+  static Halves arranged(Ints low, Ints high) {
+    return AreInterleaved ? as_interleaved({low, high}) : Halves{low, high};
+  }
+
+  __attribute__((always_inline)) Ints scale(const Half& h, Ints x) const {
+    const Longs even = multiply_unsigned_words(x, h.even_multiplier) + h.even_nudge;
+    const Longs odd = multiply_unsigned_words(odd_lanes(x), h.odd_multiplier) + h.odd_nudge;
+    return (high_words(even, odd) + shift_in_zeros(x, sign_shift_)) >> h.shift;
+  }
+
+  Half low_, high_;
+  Ints sign_shift_;
+  Shorts least_, most_;
+  char* to_;
+  int64_t pitch_;
+};
+
+}  // namespace jaxblock
