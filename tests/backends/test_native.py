@@ -77,7 +77,7 @@ def test_work_that_threads_share(x_shape, w_shape, groups):
     ],
     ids=["odd", "long lines", "mostly padding", "3-D"],
 )
-def test_ragged_3x3_filters_which_avx2_transforms(x_shape, features, kind, options):
+def test_ragged_3x3_filters_which_are_transformed_without_vnni(x_shape, features, kind, options):
     w_shape = (1, 3, 3, x_shape[-1], features)[-len(x_shape) :]
     check(np.random.default_rng(features), x_shape, w_shape, kind, **options)
 
@@ -133,6 +133,35 @@ def test_the_kernels_roundings_at_ties_and_extremes(dtype):
     results = run("native", layers, a, jb.prepack(b), centres, stages)
     for actual, oracle in zip(results, oracles, strict=True):
         assert_same(actual, oracle(acc))
+
+
+@pytest.mark.parametrize("rounding", ["double", "double_up", "single"])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_rounding_in_registers_at_its_limits(rounding, dtype):
+    """32 features round together, so all of those have one shift and like multipliers."""
+    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    shifts = np.repeat(rng.choice([0, 1, 2, 9, 21, 22, 23], 300), 32)
+    count = len(shifts)
+    offset = rng.integers(limits.min, limits.max + 1, count)
+    # The largest multiplier that leaves room in 32 bits for the offset and a half, and around it.
+    largest = 2**31 - 2 - (np.abs(2 * offset + 1) << shifts) // 2
+    choices = [0, 1, 2**30, 2**31 - 1, largest - 1, largest + 2, rng.integers(0, 2**31, count)]
+    multipliers = np.choose(np.repeat(rng.integers(0, len(choices), 300), 32), choices)
+    multipliers = np.clip(multipliers, 0, 2**31 - 1)
+    ties = (rng.integers(limits.min, limits.max, count) - offset + 0.5) * 2.0 ** (31 + shifts)
+    bias = np.clip(ties / np.maximum(multipliers, 1), -(2**31), 2**31 - 1).astype(np.int32)
+    bias[::9] = -(2**31)  # The rows below it wrap to the largest sums.
+    stage, oracle = stage_and_oracle(
+        "FixedPoint", multipliers, shifts, offset, rounding=rounding, dtype=dtype
+    )
+    a, b = np.arange(-5, 6, dtype=np.int8)[:, None], np.ones((1, count), np.int8)
+
+    def layers(a, b, bias, stage):
+        ending, image = {"bias": bias, "output": stage}, jnp.tile(a, (1, 1, count))
+        return jb.qmatmul(a, b, **ending), jb.qconv(image, b[None], groups=count, **ending)[0]
+
+    for actual in run("native", layers, a, b, bias, stage):
+        assert_same(actual, oracle(reference.matmul(a, b, bias=bias)))
 
 
 def test_pairs_of_extreme_products_do_not_saturate():

@@ -105,7 +105,7 @@ def test_a_damaged_build_is_replaced(compiler, tmp_path):
 
 @pytest.mark.parametrize(
     ("macros", "name"),
-    [("__AVX2__", "avx2"), ("__AVX2__ __AVX512BW__ __AVX512DQ__", "avx2"),
+    [("__AVX2__", "avx2"), ("__AVX2__ __AVX512BW__ __AVX512DQ__", "avx512bw"),
      ("__AVX2__ __AVX512BW__ __AVX512DQ__ __AVX512VNNI__", "avx512_vnni")],
 )  # fmt: skip
 def test_the_best_instruction_set_of_the_cpu_is_taken(compiler, macros, name):

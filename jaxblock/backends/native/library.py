@@ -47,8 +47,9 @@ class InstructionSet:
 
 
 AVX2 = InstructionSet("avx2", ("avx2",), 8, 2, 0)
+AVX512BW = InstructionSet("avx512bw", ("avx512bw", "avx512dq"), 16, 2, 0)
 AVX512_VNNI = InstructionSet("avx512_vnni", ("avx512bw", "avx512dq", "avx512vnni"), 16, 4, 128)
-INSTRUCTION_SETS = {each.name: each for each in (AVX512_VNNI, AVX2)}  # Fastest first.
+INSTRUCTION_SETS = {each.name: each for each in (AVX512_VNNI, AVX512BW, AVX2)}  # Fastest first.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 
 #include "dense.h"
 #include "depthwise.h"
-#ifdef JAXBLOCK_AVX2
+#ifndef JAXBLOCK_AVX512_VNNI
 #include "winograd.h"
 #endif
 
@@ -39,7 +39,7 @@ ffi::Error convolve(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer w,
 
   const Weights weights{w.typed_data<int8_t>(), groups, is_plain, has_w_zero_point};
   if (is_depthwise) depthwise(pool, windows(axes), weights.values, output);
-#ifdef JAXBLOCK_AVX2
+#ifndef JAXBLOCK_AVX512_VNNI
   else if (Winograd::suits(axes, batch, channels, weights))
     Winograd(windows(Winograd::window_axes(axes)), axes, weights.values, output).run(pool);
 #endif

@@ -8,18 +8,24 @@
 
 namespace jaxblock {
 
+#ifdef JAXBLOCK_AVX2
+using Register = __m256i;
+constexpr int kLanes = 8, kTileVectors = 2;
+#define JAXBLOCK_MM(name) _mm256_##name
+#else
+using Register = __m512i;
+constexpr int kLanes = 16, kTileVectors = 4;
+#define JAXBLOCK_MM(name) _mm512_##name
+#endif
+
 #ifdef JAXBLOCK_AVX512_VNNI
 // vpdpbusd adds four products of an unsigned and a signed byte, so pixels are staged plus 128.
 using Staged = uint8_t;
-using Register = __m512i;
-constexpr int kLanes = 16, kStagedOffset = 128, kTileVectors = 4;
-#define JAXBLOCK_MM(name) _mm512_##name
+constexpr int kStagedOffset = 128;
 #else
-// AVX2's product of bytes saturates its pairs to 16 bits, so both operands are widened instead.
+// The older product of bytes saturates its pairs to 16 bits, so both operands are widened instead.
 using Staged = int16_t;
-using Register = __m256i;
-constexpr int kLanes = 8, kStagedOffset = 0, kTileVectors = 2;
-#define JAXBLOCK_MM(name) _mm256_##name
+constexpr int kStagedOffset = 0;
 #endif
 
 // How many products one instruction adds to a lane.
@@ -115,24 +121,10 @@ inline Shorts add_saturating(Shorts a, Shorts b) {
   return Shorts(JAXBLOCK_MM(adds_epi16)(Register(a), Register(b)));
 }
 
-#ifdef JAXBLOCK_AVX512_VNNI
+#ifndef JAXBLOCK_AVX2
 
 inline Shorts widen(const int8_t* from) {
   return Shorts(_mm512_cvtepi8_epi16(load<__m256i>(from)));
-}
-
-inline void stage(Staged* to, const int8_t* from) {
-  store(to, _mm256_xor_si256(load<__m256i>(from), _mm256_set1_epi8(-128)));
-}
-
-inline Ints load_weights(const int8_t* from) { return load<Ints>(from); }
-
-inline Ints dot(Ints acc, Ints x, Ints w) {
-  return Ints(_mm512_dpbusd_epi32(Register(acc), Register(x), Register(w)));
-}
-
-inline Ints dot_pairs(Ints acc, Ints x, Ints w) {
-  return Ints(_mm512_dpwssd_epi32(Register(acc), Register(x), Register(w)));
 }
 
 // Puts a chunk's lanes in the order that `interleave` leaves.
@@ -183,18 +175,6 @@ inline Shorts widen(const int8_t* from) {
   return Shorts(_mm256_cvtepi8_epi16(load<__m128i>(from)));
 }
 
-inline void stage(Staged* to, const int8_t* from) { store(to, widen(from)); }
-
-inline Ints load_weights(const int8_t* from) { return Ints(widen(from)); }
-
-inline Ints load_weights(const int16_t* from) { return load<Ints>(from); }
-
-inline Ints dot_pairs(Ints acc, Ints x, Ints w) {
-  return acc + Ints(_mm256_madd_epi16(Register(x), Register(w)));
-}
-
-inline Ints dot(Ints acc, Ints x, Ints w) { return dot_pairs(acc, x, w); }
-
 inline Halves in_order(Halves h) {
   Register a = Register(h.low), b = Register(h.high);
   return {Ints(_mm256_permute2x128_si256(a, b, 0x20)), Ints(_mm256_permute2x128_si256(a, b, 0x31))};
@@ -225,6 +205,38 @@ void store_chunk(char* to, Shorts x) {
   const Register bytes = _mm256_shuffle_epi8(Register(x), _mm256_set1_epi64x(kEvenBytes));
   store(to, _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(bytes, Register(order))));
 }
+
+#endif
+
+#ifdef JAXBLOCK_AVX512_VNNI
+
+inline void stage(Staged* to, const int8_t* from) {
+  store(to, _mm256_xor_si256(load<__m256i>(from), _mm256_set1_epi8(-128)));
+}
+
+inline Ints load_weights(const int8_t* from) { return load<Ints>(from); }
+
+inline Ints dot(Ints acc, Ints x, Ints w) {
+  return Ints(_mm512_dpbusd_epi32(Register(acc), Register(x), Register(w)));
+}
+
+inline Ints dot_pairs(Ints acc, Ints x, Ints w) {
+  return Ints(_mm512_dpwssd_epi32(Register(acc), Register(x), Register(w)));
+}
+
+#else
+
+inline void stage(Staged* to, const int8_t* from) { store(to, widen(from)); }
+
+inline Ints load_weights(const int8_t* from) { return Ints(widen(from)); }
+
+inline Ints load_weights(const int16_t* from) { return load<Ints>(from); }
+
+inline Ints dot_pairs(Ints acc, Ints x, Ints w) {
+  return acc + Ints(JAXBLOCK_MM(madd_epi16)(Register(x), Register(w)));
+}
+
+inline Ints dot(Ints acc, Ints x, Ints w) { return dot_pairs(acc, x, w); }
 
 #endif
 

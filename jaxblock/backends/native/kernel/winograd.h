@@ -1,5 +1,5 @@
 // 3x3 convolution by Winograd's F(2x2, 3x3): 16 products for each 2x2 outputs, instead of 36.
-// It is exact in integers, and pays on AVX2, whose 16-bit operands have the bits to spare.
+// It is exact in integers, and pays without VNNI, where operands have 16 bits and some to spare.
 #pragma once
 
 #include <utility>
