@@ -1,14 +1,16 @@
 """The one problem that every backend solves. A matmul is a convolution with no spatial axes."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from jaxblock.backends.weights import PackedWeights
-from jaxblock.quantization import OutputStage
+from jaxblock.quantization import OutputStage, checks
 from jaxblock.quantization.addition import Addition
-from pallas_kernels.geometry import Geometry, out_shape
+from pallas_kernels.geometry import Geometry, out_shape, tap_count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +67,14 @@ class Problem(NamedTuple):
             return y
         b, add = self.residual
         return add(y, b)
+
+
+def largest_sum(sizes: Sizes, bias: checks.Array | None) -> float:
+    """A bound on the size of what the stage is given, whatever the operands and zero points."""
+    if checks.is_traced(bias):
+        return math.inf
+    products = 2**16 * sizes.channels // sizes.groups * tap_count(sizes.geometry)
+    return products + int(np.abs(np.asarray(0 if bias is None else bias, np.int64)).max(initial=0))
 
 
 def is_per_row(parameter: jax.Array) -> bool:

@@ -102,7 +102,9 @@ def addition(
     # A ReLU at the least value of the dtype is left to the saturation.
     is_least = not checks.is_traced(zero) and zero == np.iinfo(dtypes[0]).min
     low = None if activation is None or is_least else zero
-    high = zero + np.minimum(steps_to_six(y), 255).astype(np.int32) if activation == "relu6" else None
+    high = (
+        zero + np.minimum(steps_to_six(y), 255).astype(np.int32) if activation == "relu6" else None
+    )
     return Addition(
         points, tuple(multipliers), tuple(shifts), low, high, dtypes[0], rounding, subtract
     )

@@ -65,17 +65,34 @@ def test_a_depthwise_filter_is_never_cut_into_pieces():
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int32])
 @pytest.mark.parametrize("rounding", ["double", "double_up", "single"])
-def test_the_twin_for_right_shifts_at_ties_and_extremes(rounding, dtype):
+@pytest.mark.parametrize(("words", "bits"), [("both words", 31), ("high word", 29)])
+def test_the_twins_for_right_shifts_at_ties_and_extremes(words, bits, rounding, dtype):
     rng, count = np.random.default_rng(0), 5000
     centres = rng.integers(-255, 256, count) << rng.integers(0, 25, count)
     centres[::50] = -(2**31)
-    acc = (centres + np.arange(-4, 5)[:, None]).astype(np.int32)
+    acc = (centres + np.arange(-4, 5)[:, None]).astype(np.int32).clip(-(2**bits), 2**bits - 1)
     multiplier = rng.choice([0, 1, 2**30, 3 * 2**29, 2**31 - 1, 1234567891], count)
-    arguments = multiplier, rng.integers(2, 32, count), -3
+    arguments = multiplier, rng.integers(2, bits + 1, count), -3
     stage, oracle = stage_and_oracle("FixedPoint", *arguments, rounding=rounding, dtype=dtype)
-    assert twin.shifts_far(stage)
-    assert not twin.shifts_far(jb.FixedPoint(2**30, [2, 1]))
-    assert_same(jax.jit(twin.scale_down)(stage, acc), oracle(acc))
+    assert twin.shortcut(stage, 2**bits - 1) == words
+    assert_same(jax.jit(twin.scale_down, static_argnums=2)(stage, acc, words), oracle(acc))
+
+
+@pytest.mark.parametrize(
+    ("depth", "bias", "shift", "words"),
+    [
+        (2**13 - 1, 2**16 - 1, 29, "high word"),
+        (2**13, 0, 29, "both words"),
+        (1, -(2**31), 29, "both words"),
+        (1, 0, 30, "both words"),
+        (1, 0, 1, None),
+    ],
+)
+def test_a_twin_is_taken_only_where_it_holds(depth, bias, shift, words):
+    a, stage = np.ones((depth, 1), np.int8), jb.FixedPoint(2**30, shift)
+    with jax.default_device("cpu"):
+        (plan,) = jb.explain(jb.qmatmul, a.T, a, bias=bias, output=stage, backend="xla")
+    assert plan.config.shortcut == words
 
 
 @pytest.mark.parametrize("most", [1, 7, 30, 100, 10**6])
@@ -118,11 +135,14 @@ def test_few_features_are_filled_up_for_the_cpus_convolution():
     assert_same(layer(x, w), reference.conv(x, w))
 
 
-def test_a_single_row_meets_int8_weights_as_two():
+def test_a_single_row_meets_int8_weights_as_two_on_their_right():
     layer = jax.jit(lambda a, b: jb.qmatmul(a, b, a_zero_point=9, b_zero_point=1, backend="xla"))
-    packed = jb.prepack(np.ones((64, 32), np.uint8), backend="xla")
-    lowered = layer.trace(np.ones(64, np.uint8), packed).lower(lowering_platforms=("cpu",))
-    assert "(tensor<2x64xi8>, tensor<32x64xi8>)" in lowered.as_text()
+    rng = np.random.default_rng(0)
+    a, b = (random_integers(rng, shape, np.uint8) for shape in [(1, 64), (64, 33)])
+    packed = jb.prepack(b, backend="xla")
+    lowered = layer.trace(a, packed).lower(lowering_platforms=("cpu",))
+    assert "(tensor<33x64xi8>, tensor<2x64xi8>)" in lowered.as_text()
+    assert_same(layer(a, packed), reference.matmul(a, b, a_zero_point=9, b_zero_point=1))
 
 
 @needs_cpu_convolution

@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxblock.backends.problem import Sizes
+from jaxblock.backends.problem import Sizes, largest_sum
 from jaxblock.quantization import FixedPoint, OutputStage, checks
 from jaxblock.quantization.addition import Addition
 from pallas_kernels.fixed_point import INT32_MAX
-from pallas_kernels.geometry import tap_count
 
 
 def shortcuts(stage: OutputStage | None) -> tuple[str | None, ...]:
@@ -29,13 +28,11 @@ def shortcuts(stage: OutputStage | None) -> tuple[str | None, ...]:
 
 def can_fold(stage: Any, bias: Any, roundings: tuple[Any, ...], sizes: Sizes) -> bool:
     """Whether the stage and the bias are known to suit `rounding.fold`."""
-    if None in roundings or checks.is_traced(bias):
+    if None in roundings:
         return False
-    # Each product counts twice, since the input's zero point puts as much into the bias.
-    sums = 2**16 * sizes.channels * tap_count(sizes.geometry)
-    largest = sums + np.abs(np.asarray(0 if bias is None else bias, np.int64)).max(initial=0)
+    largest = largest_sum(sizes, bias)
     if roundings != ("double",):
-        return bool(largest < 2**31)
+        return largest < 2**31
     shift, offset = (np.asarray(p, np.int64) for p in (stage.shift, stage.offset))
     return bool(largest < 2**30 and np.all(np.abs(offset) + 1 << np.maximum(shift, 1) <= 2**30))
 

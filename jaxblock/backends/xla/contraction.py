@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxblock.backends import weights
-from jaxblock.backends.problem import Problem, Sizes, is_per_row
+from jaxblock.backends.problem import Problem, Sizes, is_per_row, largest_sum
 from jaxblock.backends.target import Target
 from jaxblock.backends.xla import patches, products, rounding
 from jaxblock.quantization import FixedPoint, OutputStage, stages
@@ -33,7 +33,7 @@ class Config:
     cpu_budget: float = 2**24
     device_budget: float = 2**30
     may_be_sharded: bool = False
-    shifts_far: bool = False
+    shortcut: rounding.Shortcut | None = None
 
 
 def why_not(sizes: Sizes, target: Target, interpret: bool) -> None:
@@ -45,9 +45,9 @@ def configure(
 ) -> Config:
     # A loop over a sharded batch would gather it.
     config = Config(math.inf, math.inf, True) if target.may_be_sharded else Config()
-    return dataclasses.replace(
-        config, shifts_far=target.kind == "cpu" and rounding.shifts_far(stage)
-    )
+    if target.kind != "cpu":
+        return config
+    return dataclasses.replace(config, shortcut=rounding.shortcut(stage, largest_sum(sizes, bias)))
 
 
 def weight_layout(rank: int) -> str:
@@ -57,11 +57,13 @@ def weight_layout(rank: int) -> str:
 def run(problem: Problem, sizes: Sizes, config: Config, interpret: bool) -> jax.Array:
     if not sizes.channels or not math.prod(sizes.out_shape):
         return _finish(jnp.zeros(sizes.out_shape, jnp.int32), problem, config)
-    x = problem.x
     if any(axis.padded > axis.size for axis in sizes.geometry):
-        # Whatever made x would be fused into the pad, whose loop a CPU does not vectorize.
-        x = lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
-    problem = problem._replace(x=patches.pad(x, sizes.geometry, problem.pad_value))
+        padding = problem.x, sizes.geometry, problem.pad_value
+        padded = lax.platform_dependent(
+            cpu=lambda: patches.pad_on_cpu(*padding, config.may_be_sharded),
+            default=lambda: patches.pad(*padding),
+        )
+        problem = problem._replace(x=padded)
     sizes = dataclasses.replace(sizes, geometry=without_padding(sizes.geometry))
     # Bytes of temporaries per output pixel. Without a stage, the accumulators are the result.
     # Those of a depthwise filter never leave its one fused loop.
@@ -152,6 +154,6 @@ def _solve(product: Product, config: Config, problem: Problem, sizes: Sizes) -> 
 def _finish(acc: jax.Array, problem: Problem, config: Config) -> jax.Array:
     if problem.bias is not None:
         acc += jnp.broadcast_to(problem.bias, acc.shape)
-    if config.shifts_far and isinstance(problem.stage, FixedPoint):
-        return rounding.scale_down(problem.stage, acc)
+    if config.shortcut and isinstance(problem.stage, FixedPoint):
+        return rounding.scale_down(problem.stage, acc, config.shortcut)
     return acc if problem.stage is None else stages.apply(problem.stage, acc, mul_high_under_xla)

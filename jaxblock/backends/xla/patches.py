@@ -16,6 +16,7 @@ from pallas_kernels.patches import Im2colProblem, Patches
 
 # Compile time grows faster than the number of slices: 0.6 s for 49, and 43 s for 961.
 MAX_UNROLLED_TAPS = 64
+_NARROW_PIXEL = 64  # Channels.
 
 
 def why_not_im2col(patches: Patches, dtype: np.dtype, target: Target, interpret: bool) -> None:
@@ -40,6 +41,21 @@ def pad(x: jax.Array, geometry: Geometry, value: jax.Array | None) -> jax.Array:
     """The padded image. None stands for zero."""
     fill = jnp.zeros((), x.dtype) if value is None else value.astype(x.dtype)
     return lax.pad(x, fill, [(0, 0, 0), *((a.before, a.after, 0) for a in geometry), (0, 0, 0)])
+
+
+def pad_on_cpu(
+    x: jax.Array, geometry: Geometry, value: jax.Array | None, may_be_sharded: bool
+) -> jax.Array:
+    """XLA pads narrow pixels several times slower than it copies their rows into a filled image."""
+    channels = x.shape[-1]
+    if channels > _NARROW_PIXEL or may_be_sharded or jax.__version_info__ < (0, 11):
+        # Whatever made x would be fused into the pad, whose loop a CPU does not vectorize.
+        return pad(lax.optimization_barrier(x), geometry, value)
+    shape = (len(x), *(axis.padded for axis in geometry), channels)
+    image = jnp.full(shape, 0 if value is None else value, x.dtype)
+    image, rows = (lax.optimization_barrier(lax.collapse(a, -2)) for a in (image, x))
+    start = (0, *(axis.before for axis in geometry[:-1]), geometry[-1].before * channels)
+    return lax.optimization_barrier(lax.dynamic_update_slice(image, rows, start)).reshape(shape)
 
 
 def tap_slice(padded: jax.Array, geometry: Geometry, tap: Sequence[int]) -> jax.Array:

@@ -20,6 +20,7 @@ HAS_CPU_CONVOLUTION = jax.__version_info__ >= (0, 11)
 _CPU_CHANNEL_MULTIPLE = 4
 # With fewer features and few channels, it can take ten times as long.
 _CPU_LEAST_FEATURES = 17
+_CPU_FEW_ROWS = 32
 # This many products of at most 2**14 stay within the 2**24 integers that float32 holds.
 EXACT_FLOAT_DEPTH = 1024
 
@@ -75,10 +76,14 @@ def _dot_on_cpu(x: jax.Array, matrix: jax.Array, k_axis: int) -> jax.Array:
     rows, columns = x.shape[0], matrix.shape[1 - k_axis]
     # A single row or column leaves the int8 library for a loop up to 30 times slower.
     x, matrix = _at_least_two(x, 0), _at_least_two(matrix, 1 - k_axis)
-    acc = lax.dot_general(
-        x, matrix, (((1,), (k_axis,)), ((), ())), preferred_element_type=jnp.int32
-    )
-    return acc[:rows, :columns]
+    if k_axis == 1 and rows <= _CPU_FEW_ROWS < columns:
+        # The library repacks its right operand on every call, so that should be the small one.
+        return lax.optimization_barrier(_dot(matrix, x, 1)).T[:rows]
+    return _dot(x, matrix, k_axis)[:rows, :columns]
+
+
+def _dot(a: jax.Array, b: jax.Array, k_axis: int) -> jax.Array:
+    return lax.dot_general(a, b, (((1,), (k_axis,)), ((), ())), preferred_element_type=jnp.int32)
 
 
 def _conv_on_cpu(x: jax.Array, w: jax.Array, geometry: Geometry, groups: int) -> jax.Array:

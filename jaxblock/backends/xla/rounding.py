@@ -1,4 +1,6 @@
-"""A twin of `FixedPoint` for shifts of at least 2, which takes a CPU half the time."""
+"""Twins of `FixedPoint` for shifts of at least 2, which take a CPU half the time or less."""
+
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -8,23 +10,34 @@ from jax import lax
 from jaxblock.quantization import FixedPoint, OutputStage, checks
 from pallas_kernels.fixed_point import mul_high_under_xla
 
+# Which words of the 64-bit product are needed.
+Shortcut = Literal["high word", "both words"]
 
-def shifts_far(stage: OutputStage | None) -> bool:
-    """Whether `scale_down` is known to serve for this stage."""
+
+def shortcut(stage: OutputStage | None, largest_sum: float) -> Shortcut | None:
+    """The fastest form of `scale_down` that is known to serve for this stage."""
     if not isinstance(stage, FixedPoint) or checks.is_traced(stage.shift):
-        return False
-    return bool((np.asarray(stage.shift) >= 2).all())
+        return None
+    shift = np.asarray(stage.shift)
+    if (shift < 2).any():
+        return None
+    return "high word" if largest_sum < 2**29 and (shift < 30).all() else "both words"
 
 
-def scale_down(stage: FixedPoint, acc: jax.Array) -> jax.Array:
+def scale_down(stage: FixedPoint, acc: jax.Array, words: Shortcut) -> jax.Array:
     """Both roundings are one addition to the 64-bit product.
 
     The last adds 2**(30 + shift), which lies in the high word. The first adds 2**30, or takes it
-    from a negative product if ties go away from zero, and at most carries into the high word.
+    from a negative product if ties go away from zero, and at most carries into the high word. A
+    sum that has room to be quadrupled brings that bit into the high word too.
     """
     stage = jax.tree.map(lambda p: jnp.broadcast_to(p, acc.shape), stage)
+    first = (acc >> 31) | 1 if stage.rounding == "double" else int(stage.rounding == "double_up")
+    if words == "high word":
+        high = mul_high_under_xla(acc << 2, stage.multiplier) + first + (1 << stage.shift)
+        return stage._finish(high >> (stage.shift + 1), stage.offset)
     high = mul_high_under_xla(acc, stage.multiplier) + (1 << (stage.shift - 2))
     if stage.rounding != "single":
         quarters = lax.shift_right_logical(acc * stage.multiplier, jnp.full_like(acc, 30))
-        high += (quarters + ((acc >> 31) | 1 if stage.rounding == "double" else 1)) >> 2
+        high += (quarters + first) >> 2
     return stage._finish(high >> (stage.shift - 1), stage.offset)

@@ -8,9 +8,9 @@ namespace jaxblock {
 // Added to a bias, this makes every sum an unsigned number.
 constexpr int32_t kUnsigned = INT32_MIN;
 
-// Finishes one chunk of features, whose sums come plus kUnsigned. The
-// multiplier can then be doubled, and the product's high word is the first rounding's result.
-// All that does not depend on the sum is one addition to that product.
+// Finishes one chunk of features, whose sums come plus kUnsigned. The multiplier can then be
+// doubled, and the product's high word is the first rounding's result. All that does not depend on
+// the sum is one addition to that product.
 template <bool AreInterleaved>
 class Requantizer {
  public:
