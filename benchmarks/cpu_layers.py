@@ -76,7 +76,9 @@ def main(backends: Sequence[str] = ("native", "xla")) -> None:
     ratios: dict[str, list[float]] = {name: [] for name in names}
     for layer in cases():
         with onednn.session() as session:
-            seconds = turns.best_seconds(calls(layer, backends, session), {"oneDNN": onednn.turn})
+            checked = calls(layer, backends, session)
+            # On a shared host, a few turns can all be disturbed.
+            seconds = turns.best_seconds(checked, {"oneDNN": onednn.turn}, rounds=20)
         for name in names:
             ratios[name].append(seconds[name] / min(seconds["oneDNN"], seconds["ONNX Runtime"]))
         cells = [f"{seconds[name] * 1e6:.0f} ({ratios[name][-1]:.2f})" for name in names]

@@ -63,7 +63,7 @@ def measure(path: str) -> dict[str, float]:
         with contextlib.suppress(RuntimeError):  # Some files fix their batch size.
             calls[name] = peer = litert(path, x, "AUTO", batch)
             np.testing.assert_array_equal(peer(), as_xnnpack)
-    seconds = turns.best_seconds(calls, rounds=4)
+    seconds = turns.best_seconds(calls, rounds=20)
     seconds["XNNPACK"] = min(seconds.pop("whole", math.inf), seconds.pop("by sample"))
     return seconds | turns.best_seconds({"reference": reference}, rounds=1)
 
