@@ -21,8 +21,13 @@ constexpr int64_t kBlockBytes = 128 << 10;
 // Each row overshoots by up to a chunk, which the next copy overwrites.
 inline void stage_rows(Staged* to, int64_t pitch, const int8_t* from, int64_t step, int64_t rows,
                        int64_t length) {
-  if (length <= kChunk)
-    for (; rows; --rows, to += pitch, from += step) stage(to, from);
+  // Short rows make a poor inner loop.
+  if (length <= 4 * kChunk) {
+    for (int64_t i = 0; i < length; i += kChunk)
+#pragma GCC unroll 4
+      for (int64_t r = 0; r < rows; ++r) stage(to + r * pitch + i, from + r * step + i);
+    return;
+  }
   for (; rows; --rows, to += pitch, from += step)
     for (int64_t i = 0; i < length; i += kChunk) stage(to + i, from + i);
 }

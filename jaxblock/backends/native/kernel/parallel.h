@@ -5,6 +5,7 @@
 #include <atomic>
 #include <memory>
 #include <thread>
+#include <vector>
 
 #include "simd.h"
 #include "xla/ffi/api/ffi.h"
@@ -20,21 +21,29 @@ inline int64_t threads_for(xla::ffi::ThreadPool& pool, int64_t work) {
   return std::max<int64_t>(1, std::min(pool.num_threads(), work / kWorkPerThread));
 }
 
-// Calls run(thread, task) for every task. The caller waits only for tasks that another thread has
-// begun, so a busy pool cannot deadlock it. `run` must not throw.
+// Calls run(thread, task) for every task. A thread starts with its own stretch of them, which is
+// mostly what it wrote in the layer before, and then helps with the others'. The caller waits only
+// for tasks that another thread has begun, so a busy pool cannot deadlock it. `run` must not throw.
 template <typename Run>
 void in_parallel(xla::ffi::ThreadPool& pool, int64_t threads, int64_t tasks, const Run& run) {
+  struct alignas(64) Counter : std::atomic<int64_t> {};
   struct Progress {
-    std::atomic<int64_t> next{0}, done{0};
+    std::vector<Counter> next;
+    std::atomic<int64_t> done{0};
   };
   // A thread that starts after the last task has ended touches nothing but this.
   auto progress = std::make_shared<Progress>();
-  auto work = [progress, tasks, &run](int64_t thread) {
+  progress->next = std::vector<Counter>(threads = std::min(threads, tasks));
+  for (int64_t i = 0; i < threads; ++i) progress->next[i].store(tasks * i / threads);
+  auto work = [progress, threads, tasks, &run](int64_t thread) {
     int64_t finished = 0;
-    for (int64_t task; (task = progress->next++) < tasks; ++finished) run(thread, task);
+    for (int64_t i = 0; i < threads; ++i) {
+      const int64_t owner = (thread + i) % threads, end = tasks * (owner + 1) / threads;
+      for (int64_t task; (task = progress->next[owner]++) < end; ++finished) run(thread, task);
+    }
     progress->done += finished;
   };
-  for (int64_t thread = 1; thread < std::min(threads, tasks); ++thread)
+  for (int64_t thread = 1; thread < threads; ++thread)
     pool.Schedule([work, thread] { work(thread); });
   work(0);
   while (progress->done < tasks) std::this_thread::yield();
