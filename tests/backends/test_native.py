@@ -140,7 +140,7 @@ def test_the_kernels_roundings_at_ties_and_extremes(dtype):
 def test_rounding_in_registers_at_its_limits(rounding, dtype):
     """32 features round together, so all of those have one shift and like multipliers."""
     rng, limits = np.random.default_rng(0), np.iinfo(dtype)
-    shifts = np.repeat(rng.choice([0, 1, 2, 9, 21, 22, 23], 300), 32)
+    shifts = np.repeat(rng.choice([0, 1, 2, 9, 21, 22, 23, 24], 300), 32)
     count = len(shifts)
     offset = rng.integers(limits.min, limits.max + 1, count)
     # The largest multiplier that leaves room in 32 bits for the offset and a half, and around it.
