@@ -26,20 +26,29 @@ inline int64_t threads_for(xla::ffi::ThreadPool& pool, int64_t work) {
 // for tasks that another thread has begun, so a busy pool cannot deadlock it. `run` must not throw.
 template <typename Run>
 void in_parallel(xla::ffi::ThreadPool& pool, int64_t threads, int64_t tasks, const Run& run) {
-  struct alignas(64) Counter : std::atomic<int64_t> {};
+  threads = std::min(threads, tasks);
+  struct alignas(64) Stretch {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
   struct Progress {
-    std::vector<Counter> next;
+    std::vector<Stretch> stretches;
     std::atomic<int64_t> done{0};
   };
   // A thread that starts after the last task has ended touches nothing but this.
   auto progress = std::make_shared<Progress>();
-  progress->next = std::vector<Counter>(threads = std::min(threads, tasks));
-  for (int64_t i = 0; i < threads; ++i) progress->next[i].store(tasks * i / threads);
-  auto work = [progress, threads, tasks, &run](int64_t thread) {
+  progress->stretches = std::vector<Stretch>(threads);
+  for (int64_t i = 0, start = 0; i < threads; ++i) {
+    Stretch& stretch = progress->stretches[i];
+    stretch.next = start;
+    stretch.end = tasks * (i + 1) / threads;
+    start = stretch.end;
+  }
+  auto work = [progress, threads, &run](int64_t thread) {
     int64_t finished = 0;
     for (int64_t i = 0; i < threads; ++i) {
-      const int64_t owner = (thread + i) % threads, end = tasks * (owner + 1) / threads;
-      for (int64_t task; (task = progress->next[owner]++) < end; ++finished) run(thread, task);
+      Stretch& stretch = progress->stretches[(thread + i) % threads];
+      for (int64_t task; (task = stretch.next++) < stretch.end; ++finished) run(thread, task);
     }
     progress->done += finished;
   };
