@@ -75,6 +75,7 @@ def test_the_twins_for_right_shifts_at_ties_and_extremes(words, bits, rounding, 
     arguments = multiplier, rng.integers(2, bits + 1, count), -3
     stage, oracle = stage_and_oracle("FixedPoint", *arguments, rounding=rounding, dtype=dtype)
     assert twin.shortcut(stage, 2**bits - 1) == words
+    assert twin.shortcut(jb.FixedPoint(2**30, [2, 1]), 2**bits - 1) is None
     assert_same(jax.jit(twin.scale_down, static_argnums=2)(stage, acc, words), oracle(acc))
 
 
@@ -135,7 +136,14 @@ def test_few_features_are_filled_up_for_the_cpus_convolution():
     assert_same(layer(x, w), reference.conv(x, w))
 
 
-def test_a_single_row_meets_int8_weights_as_two_on_their_right():
+def test_a_single_row_meets_int8_weights_as_two():
+    layer = jax.jit(lambda a, b: jb.qmatmul(a, b, a_zero_point=9, b_zero_point=1, backend="xla"))
+    packed = jb.prepack(np.ones((64, 32), np.uint8), backend="xla")
+    lowered = layer.trace(np.ones(64, np.uint8), packed).lower(lowering_platforms=("cpu",))
+    assert "(tensor<2x64xi8>, tensor<32x64xi8>)" in lowered.as_text()
+
+
+def test_few_rows_are_the_right_operand_of_many_features():
     layer = jax.jit(lambda a, b: jb.qmatmul(a, b, a_zero_point=9, b_zero_point=1, backend="xla"))
     rng = np.random.default_rng(0)
     a, b = (random_integers(rng, shape, np.uint8) for shape in [(1, 64), (64, 33)])
