@@ -312,6 +312,9 @@ def test_quantizing_under_jit_measures_or_fails():
     with pytest.raises(Exception, match="replacing the layers changes"):
         jax.block_until_ready(nnx.jit(quantize_model)(forked, X))
         jax.effects_barrier()
+    # A GPU remembers those errors, and they must not come back when the advice is followed.
+    for model in (Holder(linear()), unseen):
+        assert quantize_model(model, X).layer.x_scale[...] == RANGE
 
 
 class OwnWeightNorm(nnx.WeightNorm):

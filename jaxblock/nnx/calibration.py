@@ -61,19 +61,26 @@ class Watcher(nnx.Module):
 
 def measured(watcher: Watcher) -> Any:
     """The least and greatest input, on the last axis. They are (inf, -inf) if there was none."""
-    jax.effects_barrier()
-    return watcher._ends[...] if watcher._tally is None else watcher._tally.ends
+    return watcher._ends[...] if watcher._tally is None else watcher._tally.settled()
 
 
 class _Tally:
     """The ranges of a stack of layers, in NumPy."""
 
     def __init__(self, stack: tuple[int, ...]) -> None:
-        self.ends, self._lock = _no_range(stack), threading.Lock()
+        self._ends, self._lock, self._calls_back = _no_range(stack), threading.Lock(), False
+
+    def settled(self) -> np.ndarray:
+        # On a GPU the barrier raises the error of the last program that called back, again and
+        # again. So it is only for when that program is ours.
+        if self._calls_back:
+            jax.effects_barrier()
+        return self._ends
 
     def send(self, place: jax.Array, ends: jax.Array) -> None:
         if not checks.is_traced((place, ends)):
             return self._add(place, ends)
+        self._calls_back = True
 
         @jax.custom_batching.custom_vmap
         def call_back(place: jax.Array, ends: jax.Array) -> None:
@@ -89,7 +96,7 @@ class _Tally:
         call_back(place, ends)
 
     def _add(self, place: Any, ends: Any) -> None:
-        place, ends, so_far = np.asarray(place), np.asarray(ends), self.ends.reshape(-1, 2)
+        place, ends, so_far = np.asarray(place), np.asarray(ends), self._ends.reshape(-1, 2)
         with self._lock:  # Each device calls back from a thread of its own.
             np.minimum.at(so_far[:, 0], place, ends[..., 0])
             np.maximum.at(so_far[:, 1], place, ends[..., 1])
