@@ -6,7 +6,16 @@ import os
 import jax
 from absl import app
 
-NAMES = ("byte_kernels", "contractions", "networks", "patches", "quantized", "reorder", "streams")
+NAMES = (
+    "byte_kernels",
+    "contractions",
+    "matmuls",
+    "networks",
+    "patches",
+    "quantized",
+    "reorder",
+    "streams",
+)
 
 
 def main(argv: list[str]) -> None:

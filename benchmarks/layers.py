@@ -69,19 +69,19 @@ class Layer:
         """How much of the batch, from its end, `check` reads."""
         return 256 if self.side is None else 1
 
-    def draw(self) -> tuple[jax.Array, jax.Array, jax.Array, jb.FixedPoint]:
-        """x, w, a bias that centres the sums, and a stage that spreads them over int8."""
-        rng = np.random.default_rng(0)
-        x = random_bytes(self.x_shape)
+    def parameters(self, has_relu: bool = False) -> tuple[np.ndarray, np.ndarray, jb.FixedPoint]:
+        """w, a bias that centres the sums, and a stage that spreads them over int8."""
+        rng, features = np.random.default_rng(0), self.features
         w = np.frombuffer(rng.bytes(math.prod(self.w_shape)), np.int8).reshape(self.w_shape)
-        bias = ZERO_POINT * w.reshape(-1, self.features).sum(0) + rng.integers(
-            -999, 999, self.features
-        )
-        shift = int(math.log2(w.size // self.features) / 2 + 6.5) + rng.integers(
-            -1, 2, self.features
-        )
-        stage = jb.FixedPoint(rng.integers(2**30, 2**31, self.features), shift, 3)
-        return jax.device_put((x, w, bias.astype(np.int32), stage))
+        bias = ZERO_POINT * w.reshape(-1, features).sum(0) + rng.integers(-999, 999, features)
+        shift = int(math.log2(w.size // features) / 2 + 6.5) + rng.integers(-1, 2, features)
+        offset = ZERO_POINT if has_relu else 3
+        stage = jb.FixedPoint(rng.integers(2**30, 2**31, features), shift, offset)
+        return w, bias.astype(np.int32), stage
+
+    def draw(self) -> tuple[jax.Array, jax.Array, jax.Array, jb.FixedPoint]:
+        """x and the parameters, on the device."""
+        return jax.device_put((random_bytes(self.x_shape), *self.parameters()))
 
     def apply(self, x: Any, w: Any, bias: Any, stage: Any, **options: Any) -> jax.Array:
         common = {"bias": bias, "output": stage, **options}

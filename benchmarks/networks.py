@@ -29,7 +29,7 @@ CALLS: dict[str, Callable[[jb.Model], Callable[..., Any]]] = {
     "call": lambda model: model,
     "jit": jax.jit,
     "argument": lambda model: functools.partial(jax.jit(jb.Model.__call__), model),
-    "chained": lambda model: choice.chaining()(lambda x: model(x)),
+    "unfused": lambda model: choice.unfused()(lambda x: model(x)),
 }
 # A plain call on a backend that this card would not choose.
 BACKENDS = ("mosaic_mma", "xla")
@@ -74,7 +74,8 @@ def prepare(job: Job) -> Callable[[], str]:
         np.testing.assert_array_equal(y, expected, strict=True)
 
     def timed() -> str:
-        rate = job.batch / profiling.wall_seconds(network, [x], queued=30)
+        queued = max(30, 300 // job.batch)  # So that the last wait counts for little.
+        rate = job.batch / profiling.wall_seconds(network, [x], queued=queued)
         kernels = "" if job.how == PEER else breakdown(profiling.kernel_seconds(network, [x]))
         return f"{rate:,.0f} images/s; {note}{kernels}"
 

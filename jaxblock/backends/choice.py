@@ -19,7 +19,7 @@ from jaxblock.quantization import checks
 
 # User contexts are part of jit's cache key, so changing one traces a function anew.
 _setting = jax.make_user_context(default_value=("auto", False))
-_chaining = jax.make_user_context(default_value=False)
+_fusing = jax.make_user_context(default_value=True)
 _recorder = jax.make_user_context(default_value=None)
 
 
@@ -101,14 +101,14 @@ class Request:
     Attributes:
         name: A backend's, or "auto".
         is_own: Whether the call named it itself, and did not leave that to `use_backend`.
-        chains: Whether a model may run several layers as one kernel; see `chaining`.
+        fuses: Whether a model may run several layers as one kernel; see `unfused`.
     """
 
     name: str
     interpret: bool
     is_own: bool
     target: Target
-    chains: bool
+    fuses: bool
 
 
 @contextlib.contextmanager
@@ -123,12 +123,9 @@ def use_backend(name: str, interpret: bool = False) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def chaining(enabled: bool = True) -> Iterator[None]:
-    """Within the block, models take the kernel for a `Chain` wherever its cost model says it pays.
-
-    Outside it they do not, because that kernel has been neither checked nor timed on a card.
-    """
-    with _chaining(enabled):
+def unfused() -> Iterator[None]:
+    """Within the block, models run no two layers in one kernel. It is for tests and benchmarks."""
+    with _fusing(False):
         yield
 
 
@@ -154,8 +151,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
 
 def block_setting() -> Hashable:
-    """The arguments of the innermost `use_backend` and `chaining`."""
-    return _setting.value, _chaining.value
+    """The arguments of the innermost `use_backend` and `unfused`."""
+    return _setting.value, _fusing.value
 
 
 def request(operands: Any, backend: str = "auto", interpret: bool | None = None) -> Request:
@@ -165,7 +162,7 @@ def request(operands: Any, backend: str = "auto", interpret: bool | None = None)
     is_own = backend != "auto"
     interpret = block_interpret if interpret is None else bool(interpret)
     name = backend if is_own else block_backend
-    return Request(name, interpret, is_own, target.current(operands), _chaining.value)
+    return Request(name, interpret, is_own, target.current(operands), _fusing.value)
 
 
 def why_not(backend: Backend, problem: Problem, device: Target, interpret: bool) -> str | None:

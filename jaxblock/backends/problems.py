@@ -187,45 +187,6 @@ class ContractionArrays(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Chain(Problem):
-    """A matmul that adds a residual, with the matmul that makes it or the one that reads the sum.
-
-    Its arrays are the `ContractionArrays` of each of `layers`, with None for the operands that
-    the chain makes itself. Its result is a tuple: the sum, and any following layer's result.
-    """
-
-    shortcut: Contraction | None
-    main: Contraction
-    following: Contraction | None
-
-    kernel = "chain"
-    is_light = False
-
-    @property
-    def layers(self) -> tuple[Contraction | None, ...]:
-        return self.shortcut, self.main, self.following
-
-    @property
-    def out_shape(self) -> Shape:
-        return self.main.out_shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.main.dtype
-
-    @property
-    def is_empty(self) -> bool:
-        return any(layer.is_empty for layer in self.layers if layer)
-
-    def has_batch(self, arrays: tuple[Any, ...]) -> Any:
-        pairs = zip(self.layers, arrays, strict=True)
-        return tuple(layer and layer.has_batch(own) for layer, own in pairs)
-
-    def with_batch(self, batch: int) -> Chain:
-        return Chain(*(layer and layer.with_batch(batch) for layer in self.layers))  # type: ignore[arg-type]
-
-
-@dataclasses.dataclass(frozen=True)
 class Im2col(Problem):
     """A patch matrix. Its arrays are the image and a scalar to pad with, both of `x_dtype`."""
 
@@ -403,6 +364,62 @@ class Binary(Problem):
     @property
     def _shapes(self) -> tuple[Shape, Shape]:
         return self.a_shape, self.b_shape
+
+
+class Fused(Problem):
+    """Several layers, which are its fields. The second gives its result.
+
+    Its arrays are those of each layer, with None for the operands that it makes itself.
+    """
+
+    is_light = False
+
+    @property
+    def layers(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))  # type: ignore[arg-type]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.layers[1].dtype
+
+    @property
+    def out_shape(self) -> Shape:
+        return self.layers[1].out_shape
+
+    @property
+    def is_empty(self) -> bool:
+        return any(layer.is_empty for layer in self.layers if layer)
+
+    def has_batch(self, arrays: tuple[Any, ...]) -> Any:
+        pairs = zip(self.layers, arrays, strict=True)
+        return tuple(own and layer.has_batch(own) for layer, own in pairs)
+
+    def with_batch(self, batch: int) -> Self:
+        return type(self)(*(layer and layer.with_batch(batch) for layer in self.layers))
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain(Fused):
+    """A matmul that adds a residual, with the matmul that makes it or the one that reads the sum.
+
+    Its result is a tuple: the sum, and any following layer's result.
+    """
+
+    shortcut: Contraction | None
+    main: Contraction
+    following: Contraction | None
+
+    kernel = "chain"
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvStencil(Fused):
+    """A dense 2-D convolution, and the depthwise one or the max pool that alone reads it."""
+
+    conv: Contraction
+    stencil: Contraction | MaxPool
+
+    kernel = "fused stencil"
 
 
 def is_per_row(parameter: jax.Array) -> bool:

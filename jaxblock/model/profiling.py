@@ -13,7 +13,7 @@ from jaxblock.backends.choice import Plan, explain
 from jaxblock.model import batching, running
 from jaxblock.model.lowering.movement import Reshape
 from jaxblock.model.model import Model
-from jaxblock.model.passes.chains import chain_layers
+from jaxblock.model.passes import fuse_layers
 from jaxblock.model.program import Call, Constant, Program, Value
 
 _REPEATS = 7
@@ -36,7 +36,7 @@ def steps(model: Model, runs: int) -> list[Planned]:
     program = model._programs.fused
     varying, found = program.varying(), []
     with target.known_from(model):  # The command gives each device a program of its own.
-        for call in chain_layers(program, runs).calls:
+        for call in fuse_layers(program, runs).calls:
             if not isinstance(call.step, Constant | Reshape):
                 shapes = [(runs if x in varying else 1, *x.shape) for x in call.inputs]
                 operands = map(jax.ShapeDtypeStruct, shapes, (x.dtype for x in call.inputs))

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxblock.backends import choice, target
 from jaxblock.model import batching, cache, hoisting, precompiling
-from jaxblock.model.passes.chains import chain_layers
+from jaxblock.model.passes import fuse_layers
 from jaxblock.model.program import Program
 from jaxblock.ops import sharding
 
@@ -111,7 +111,7 @@ class _Static(tuple):
 
 @functools.partial(jax.jit, static_argnums=1)
 def _call(program: Program, runs: int, *inputs: jax.Array) -> list[jax.Array]:
-    return chain_layers(program, runs)(*inputs)
+    return fuse_layers(program, runs)(*inputs)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -129,5 +129,5 @@ def _late(static: _Static, large: Sequence[Any], *inputs: jax.Array) -> tuple[ja
 @sharding.result_split(lambda program, inputs: sharding.by_batch(*inputs), operands=2)
 def _traced(program: Program, inputs: Sequence[jax.Array], runs: int) -> tuple[jax.Array, ...]:
     each = batching.runs_at_once(program, runs, target.current(inputs))
-    chained = chain_layers(program, each)
-    return batching.in_parts(chained, program.inputs, program.outputs, inputs, runs, each)
+    whole = fuse_layers(program, each)
+    return batching.in_parts(whole, program.inputs, program.outputs, inputs, runs, each)

@@ -61,7 +61,10 @@ def choose(
 
     `planes` is what a `Form` would need.
     """
-    choices = ranked(layer, planes, may_widen, card)
+    return first_with(wanted, ranked(layer, planes, may_widen, card))
+
+
+def first_with(wanted: Sequence[tuple[str, int]], choices: Sequence[Choice]) -> Choice:
     for place, (name, value) in enumerate(wanted):
         if name not in (names := choices[0].settings):
             raise ValueError(f"tiles has no setting {name!r}; there are {', '.join(names)}")
@@ -74,13 +77,19 @@ def choose(
 
 def ranked(layer: Gemm, planes: int, may_widen: bool, card: Card) -> list[Choice]:
     """Every choice, the most promising first."""
-    costs = {}
+    each = costs(layer, planes, may_widen, card)
+    return sorted(each, key=each.__getitem__)
+
+
+def costs(layer: Gemm, planes: int, may_widen: bool, card: Card) -> dict[Choice, float]:
+    """Every choice, with the modelled cycles of all the kernels that it needs."""
+    found = {}
     for form in forms(layer, planes, may_widen, card):
         gemm = dataclasses.replace(problem(layer, form), sums_patches=form.planes < planes)
-        extra = _cycles_around(layer, form, card)
+        extra = cycles_around(layer, form, card)
         for tiles, cycles in card.costs(gemm).items():
-            costs[Choice(form, tiles)] = extra + cycles
-    return sorted(costs, key=costs.__getitem__)
+            found[Choice(form, tiles)] = extra + cycles
+    return found
 
 
 def forms(layer: Gemm, planes: int, may_widen: bool, card: Card) -> Iterator[Form]:
@@ -188,7 +197,7 @@ def _with_outputs(axis: Axis, count: int) -> Axis:
     return dataclasses.replace(axis, after=axis.span(count) - axis.before - axis.size)
 
 
-def _cycles_around(layer: Gemm, form: Form, card: Card) -> float:
+def cycles_around(layer: Gemm, form: Form, card: Card) -> float:
     """The cycles of the kernels that a form needs beside the implicit GEMM."""
     gemm = problem(layer, form)
     # In bytes, each weighted by how far its kernel stays below the memory's speed.

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
@@ -104,25 +105,79 @@ def above_least(x: jax.Array, dtype: DTypeLike, interpret: bool) -> jax.Array:
     return _each(f"add.s32 $0, $1, {-least}; min.s32 $0, $0, 255; max.s32 $0, $0, 0;", x)
 
 
-def add_two_products(
-    acc: jax.Array, a: jax.Array, b: jax.Array, halves: jax.Array, interpret: bool
+def add_half_products(
+    acc: jax.Array, pixels: Sequence[jax.Array], halves: jax.Array, interpret: bool
 ) -> jax.Array:
-    """`acc + a * low + b * high`, for int8 quads a and b and the two int16 `halves` of an int32."""
+    """`acc` plus one or two int8 quads, each times its int16 half of the int32 `halves`."""
     if interpret:
-        return (
-            acc + a.astype(jnp.int32) * (halves << 16 >> 16) + b.astype(jnp.int32) * (halves >> 16)
-        )
+        return _add_products(acc, pixels, halves, 16)
 
-    def products(acc: Any, a: Any, b: Any, halves: Any) -> Any:
-        words = to_word(a), to_word(b)
-        zipped = [asm(f"prmt.b32 $0, $1, $2, {order};", words) for order in (0x5140, 0x7362)]
+    def products(acc: Any, halves: Any, *pixels: Any) -> Any:
+        zipped = _zipped(to_word(pixels[0]), to_word(pixels[-1]))
         sums = [
             asm(f"dp2a.{('lo', 'hi')[i % 2]}.s32.s32 $0, $1, $2, $3;", [w, zipped[i // 2], total])
             for i, (w, total) in enumerate(zip(lanes(halves), lanes(acc), strict=True))
         ]
         return vector.from_elements(acc.type, sums)
 
-    return by_register(products, acc.dtype, acc, a, b, halves)
+    return by_register(products, acc.dtype, acc, halves, *pixels)
+
+
+def add_byte_products(
+    acc: jax.Array, pixels: Sequence[jax.Array], weights: jax.Array, interpret: bool
+) -> jax.Array:
+    """`acc` plus one to four int8 quads, each times its byte of the int32 `weights`.
+
+    A channel's bytes start at its `first_bit`, and the others are zeros.
+    """
+    if interpret:
+        first = first_bit(lax.iota(jnp.int32, len(acc)), len(pixels))
+        return _add_products(acc, pixels, weights >> first, 8)
+
+    def products(acc: Any, weights: Any, *pixels: Any) -> Any:
+        channels = _by_channel([to_word(pixel) for pixel in pixels])
+        each = zip(channels, lanes(weights), lanes(acc), strict=True)
+        sums = [asm("dp4a.s32.s32 $0, $1, $2, $3;", operands) for operands in each]
+        return vector.from_elements(acc.type, sums)
+
+    return by_register(products, acc.dtype, acc, weights, *pixels)
+
+
+def first_bit(channel: jax.Array, count: int) -> jax.Array:
+    """Where a channel's bytes of `count` quads lie in a word. With few, channels share a word."""
+    return 8 * count * channel & 31 if count <= 2 else 0 * channel
+
+
+def _by_channel(quads: list[Any]) -> list[Any]:
+    """For each of four channels, a word that has its byte of each quad."""
+    if len(quads) == 1:
+        return quads * 4
+    pairs = _zipped(*quads[:2])
+    if len(quads) == 2:
+        return [pairs[i // 2] for i in range(4)]
+    if len(quads) == 3:
+        return [
+            _permuted(pairs[i // 2], quads[2], 0x410 + 0x100 * i + 0x22 * (i % 2)) for i in range(4)
+        ]
+    others = _zipped(*quads[2:])
+    return [_permuted(pairs[i // 2], others[i // 2], (0x5410, 0x7632)[i % 2]) for i in range(4)]
+
+
+def _zipped(a: Any, b: Any) -> list[Any]:
+    return [_permuted(a, b, order) for order in (0x5140, 0x7362)]
+
+
+def _permuted(a: Any, b: Any, order: int) -> Any:
+    """Each hexadecimal digit of `order` picks one of the eight bytes."""
+    return asm(f"prmt.b32 $0, $1, $2, {order};", [a, b])
+
+
+def _add_products(
+    acc: jax.Array, pixels: Sequence[jax.Array], fields: jax.Array, bits: int
+) -> jax.Array:
+    for i, pixel in enumerate(pixels, 1):
+        acc += pixel.astype(jnp.int32) * (fields << 32 - i * bits >> 32 - bits)
+    return acc
 
 
 def largest(values: Sequence[jax.Array], in_halves: bool, interpret: bool) -> jax.Array:
@@ -141,8 +196,8 @@ def largest(values: Sequence[jax.Array], in_halves: bool, interpret: bool) -> ja
         raised = [[asm(f"shl.b32 $0, $1, {n};", [word]) for word in words] for n in shifts]
         tops = [functools.reduce(larger, each) for each in (*raised, words)]
         if not in_halves:
-            tops = [asm("prmt.b32 $0, $1, $2, 0x7030;", pair) for pair in (tops[0::2], tops[1::2])]
-        return from_word(asm("prmt.b32 $0, $1, $2, 0x7351;", tops), 8)
+            tops = [_permuted(a, b, 0x7030) for a, b in (tops[0::2], tops[1::2])]
+        return from_word(_permuted(tops[0], tops[1], 0x7351), 8)
 
     return by_register(reduce, values[0].dtype, *values)
 
@@ -164,6 +219,18 @@ def from_word(word: Any, bits: int, count: int | None = None) -> Any:
         narrow = ir.IntegerType.get_signless(count * bits)
         word = llvm.trunc(narrow, word, llvm.IntegerOverflowFlags.none)
     return llvm.bitcast(ir.VectorType.get([count], ir.IntegerType.get_signless(bits)), word)
+
+
+def joined(pairs: Sequence[Any]) -> Any:
+    """Registers of two bytes as one. The compiler would take them apart byte by byte."""
+    half, word = (ir.IntegerType.get_signless(bits) for bits in (16, 32))
+    halves = [llvm.bitcast(half, pair) for pair in pairs]
+    words = [
+        llvm.inline_asm(word, halves[at : at + 2], "mov.b32 $0, {$1, $2};", "=r,h,h")
+        for at in range(0, len(halves), 2)
+    ]
+    whole = vector.from_elements(ir.VectorType.get([len(words)], word), words)
+    return vector.bitcast(ir.VectorType.get([2 * len(pairs)], pairs[0].type.element_type), whole)
 
 
 def from_registers(registers: Any, layout: Any, dtype: np.dtype) -> Any:

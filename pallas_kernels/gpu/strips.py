@@ -4,6 +4,7 @@ A value holds the strips of a warpgroup's 128 threads, row after row, in the `qu
 load and store has a twin for the interpreter, which cannot run `inline_mgpu`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,12 +36,18 @@ class Strips(NamedTuple):
         top: int32, (128,): the image row that this is.
         pitch: The quads in one row of the image. For `load_among` it is int32, (128,).
         height: The rows of the image.
+        alike: Rows that are all inside the image, unless `top` is `NOWHERE`. They share one check.
     """
 
     start: jax.Array
     top: jax.Array
     pitch: Any
     height: int
+    alike: range = range(0)
+
+    def checked(self, row: int) -> int:
+        """The row whose check decides whether this one is inside the image."""
+        return self.alike[0] if row in self.alike else row
 
 
 def launch(
@@ -79,11 +86,23 @@ def launch(
     return out.reshape(result.shape)
 
 
-def coordinates(shape: tuple[int, ...], warpgroups: int = 1) -> list[jax.Array]:
-    """Each thread's place in a grid of threads. The last few may be beyond its first axis."""
+def coordinates(
+    shape: tuple[int, ...], warpgroups: int = 1, backwards: bool = False
+) -> list[jax.Array]:
+    """Each thread's place in a grid of threads. The last few may be beyond its first axis.
+
+    With `backwards`, the blocks that start first have the end of the grid.
+    """
     warpgroup = lax.axis_index(BLOCK_AXIS)
+    if backwards:
+        warpgroup = pl.cdiv(math.prod(shape), warpgroups * THREADS) - 1 - warpgroup
     if warpgroups > 1:
         warpgroup = warpgroup * warpgroups + lax.axis_index(WARPGROUP_AXIS)
+    return places(warpgroup, shape)
+
+
+def places(warpgroup: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
+    """The places in a grid of the threads of the warpgroup that has this number."""
     # Unsigned, because dividing by a constant then takes fewer instructions.
     thread = plgpu.broadcasted_iota(jnp.uint32, (THREADS,), 0, layout=PER_THREAD)
     thread += warpgroup.astype(jnp.uint32) * THREADS
@@ -113,10 +132,35 @@ def load(
     def words(image: Any, start: Any, top: Any, word: Any) -> list[Any]:
         address = _advance(address_of(image), start)
         # The offset is an immediate, and the compiler merges the taps that read the same row.
-        return [_load_word(address, row * at.pitch, top, row, at.height, word) for row in rows]
+        each = ((row * at.pitch, at.checked(row)) for row in rows)
+        return [_load_word(address, ahead, top, row, at.height, word) for ahead, row in each]
 
-    word = jnp.broadcast_to((fill & 0xFF) * 0x01010101, (THREADS,))
-    return _from_threads(words, len(rows), dtype, [image_gmem], at.start, at.top, word)
+    return _from_threads(words, len(rows), dtype, [image_gmem], at.start, at.top, _four_times(fill))
+
+
+def load_shared(
+    band_smem: Any, at: Strips, rows: Sequence[int], fill: jax.Array, interpret: bool
+) -> jax.Array:
+    """`load` from shared memory, which must hold something at every index, even for no pixel."""
+    if interpret:
+        return load(band_smem, at, rows, fill, True)
+
+    # Unlike `load`'s PTX, these loads are known to the compiler, which keeps them behind barriers.
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.RefType(), PER_THREAD, PER_THREAD, PER_THREAD),
+        return_type=_strips_type(len(rows), band_smem.dtype),
+    )
+    def inline(_: Any, band: Any, *values: Any) -> Any:
+        (start, top, word), found = map(own, values), []
+        kind = ir.VectorType.get([QUAD], band.type.element_type)
+        for row in rows:
+            quad = vector.load(kind, band, [_element(start, row * at.pitch)], alignment=QUAD)
+            inside = _is_inside(top, at.checked(row), at.height)
+            chosen = arith.select(inside, instructions.to_word(quad), word)
+            found.append(instructions.from_word(chosen, 8))
+        return as_strips(found, band_smem.dtype)
+
+    return inline(band_smem, *per_thread(at.start, at.top, _four_times(fill)))
 
 
 def load_among(
@@ -201,12 +245,8 @@ def store(image_gmem: Any, at: Strips, value: jax.Array, interpret: bool) -> Non
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, PER_THREAD, PER_THREAD))
     def inline(_: Any, image: Any, strips: Any, start: Any, top: Any) -> None:
-        first = own(top)
         for row, register in zip(rows, strips.registers, strict=True):
-            below = arith.addi(first, mgpu.c(row, first.type))
-            with mgpu.when(
-                arith.cmpi(arith.CmpIPredicate.ult, below, mgpu.c(at.height, below.type))
-            ):
+            with mgpu.when(_is_inside(own(top), at.checked(row), at.height)):
                 index = _element(own(start), row * at.pitch)
                 vector.store(register, image, [index], alignment=QUAD * value.dtype.itemsize)
 
@@ -217,9 +257,8 @@ def _elements(at: Strips, rows: Sequence[int]) -> tuple[jax.Array, jax.Array]:
     """The index of each element of a value, and whether it is inside the image."""
     down = jnp.stack([jnp.full(1, row, jnp.int32) for row in rows])  # Kernels hold no constants.
     pitch = jnp.broadcast_to(jnp.int32(at.pitch), (1, THREADS))
-    row, quad = (
-        jnp.repeat(x.ravel(), QUAD) for x in (at.top[None] + down, at.start[None] + down * pitch)
-    )
+    checked = jnp.stack([at.top + at.checked(row) for row in rows])
+    row, quad = (jnp.repeat(x.ravel(), QUAD) for x in (checked, at.start[None] + down * pitch))
     lane = jnp.arange(len(quad), dtype=jnp.int32) % QUAD
     return quad * QUAD + lane, (row >= 0) & (row < at.height)
 
@@ -232,16 +271,29 @@ def _from_threads(
     *values: jax.Array,
 ) -> jax.Array:
     """Strips whose rows are the registers of `function(*refs, *a thread's own values)`."""
-    length = rows * THREADS * QUAD
 
     @plgpu.inline_mgpu(
         arg_types=([instructions.READ_ONLY] * len(refs), [PER_THREAD] * len(values)),
-        return_type=plgpu.ShapeDtypeStruct((length,), dtype, layout=instructions.quads(length)),
+        return_type=_strips_type(rows, dtype),
     )
     def inline(_: Any, refs: Any, values: Any) -> Any:
         return as_strips(function(*refs, *map(own, values)), dtype)
 
     return inline(list(refs), per_thread(*values))
+
+
+def _strips_type(rows: int, dtype: np.dtype) -> Any:
+    length = rows * THREADS * QUAD
+    return plgpu.ShapeDtypeStruct((length,), dtype, layout=instructions.quads(length))
+
+
+def _four_times(byte: jax.Array) -> jax.Array:
+    return jnp.broadcast_to((byte & 0xFF) * 0x01010101, (THREADS,))
+
+
+def _is_inside(top: Any, row: int, height: int) -> Any:
+    below = arith.addi(top, mgpu.c(row, top.type))
+    return arith.cmpi(arith.CmpIPredicate.ult, below, mgpu.c(height, top.type))
 
 
 def as_strips(rows: list[Any], dtype: np.dtype) -> Any:

@@ -12,6 +12,7 @@ ALIGNMENT = 16  # An implicit GEMM copies rows that start on multiples of this m
 THREADS, LANES = 128, 32  # Of a warpgroup, and of a warp.
 QUAD = 4  # The channels that a thread takes, outside the implicit GEMM.
 MAX_STENCIL_TAPS = 49
+TALLEST_STRIP = 14  # The most output rows of a stencil's thread.
 BYTES_PER_CYCLE = 1830  # To and from device memory.
 LAUNCH_CYCLES = 3000  # What the smallest kernel adds to a program.
 # Blocks that run at the same time stay within this many features, so that they meet in L2.
@@ -35,6 +36,11 @@ class Gemm:
     @property
     def pixels(self) -> tuple[int, ...]:
         return (self.batch, *out_shape(self.geometry))
+
+    @property
+    def narrows(self) -> bool:
+        """Whether it is a matmul that reads no less than it writes."""
+        return not self.geometry and self.features <= self.channels
 
     @property
     def image_bytes(self) -> int:
@@ -92,8 +98,28 @@ def slowest(*times: float) -> float:
     return sum(time**4 for time in times) ** 0.25
 
 
-def strip_rows(batch: int, geometry: Geometry, channels: int, cores: int) -> int:
-    """How many output rows each thread of a stencil computes: the fewest modelled instructions."""
+def tap_groups(geometry: Geometry, in_bytes: bool) -> list[list[int]]:
+    """The taps that one instruction of a depthwise filter applies: four if its weights are bytes.
+
+    A group that keeps to a row of the filter shares its rearranged pixels with the rows below it.
+    """
+    width, every = geometry[-1].taps, list(range(tap_count(geometry)))
+
+    def cut(taps: list[int], size: int) -> list[list[int]]:
+        return [taps[at : at + size] for at in range(0, len(taps), size)]
+
+    if not in_bytes:
+        return cut(every, 2)
+    runs = [run for row in cut(every, width) for run in cut(row, 4)]
+    rest = [tap for run in runs if len(run) < 3 for tap in run]
+    return [run for run in runs if len(run) >= 3] + cut(rest, 4)
+
+
+def strip_rows(batch: int, geometry: Geometry, channels: int, cores: int, in_bytes: bool) -> int:
+    """How many output rows each thread of a stencil computes: the fewest modelled instructions.
+
+    `in_bytes` is for a depthwise filter whose weights are bytes, which leaves registers to spare.
+    """
     down, across = geometry
 
     def loads(rows: int) -> int:
@@ -105,8 +131,13 @@ def strip_rows(batch: int, geometry: Geometry, channels: int, cores: int) -> int
         # With few blocks, a multiprocessor mostly waits.
         return max(blocks / cores, 4) * per_thread
 
-    # All of a thread's loads are in flight at once, each in a register.
-    return min((n for n in range(1, 9) if n == 1 or loads(n) <= 64), key=instructions)
+    # All of a thread's loads are in flight at once, each in a register. Tall strips leave few
+    # threads to wait for memory, so they suit only large filters and small images.
+    is_tall = (
+        in_bytes and down.stride == 1 and (tap_count(geometry) > 9 or down.out <= TALLEST_STRIP)
+    )
+    tallest, most = (TALLEST_STRIP, 90) if is_tall else (8, 64)
+    return min((n for n in range(1, tallest + 1) if n == 1 or loads(n) <= most), key=instructions)
 
 
 def elementwise_rows(pixels: int, channels: int) -> Rows:

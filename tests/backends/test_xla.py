@@ -42,6 +42,9 @@ CUDNN = [
     (112, 3, 1, 16, 1),
     (260, 3, 2, 32, 1),
     (3, 7, 2, 16, 1),
+    (3, 3, 2, 16, 1),
+    (9, 4, 1, 32, 1),
+    (1024, 1, 1, 16, 1),
     (256, 3, 1, 256, 64),
     (224, 3, 1, 32, 2),
 ]
@@ -51,10 +54,10 @@ CUDNN = [
 def test_cudnns_form_is_exact_at_the_extremes(case):
     channels, size, stride, features, groups = case
     rng = np.random.default_rng(0)
-    shapes = (2, 19, 20, channels), (size, size, channels // groups, features)
+    shapes = (3, 19, 20, channels), (size, size, channels // groups, features)
     x, w = (rng.choice(np.int8([-128, -127]), shape) for shape in shapes)
     geometry = Axis(19, size, stride), Axis(20, size, stride)
-    assert cudnn.takes(geometry, channels, features, groups)
+    assert cudnn.takes(len(x), geometry, channels, features, groups)
     y = jax.jit(cudnn.convolve, static_argnums=(2, 3))(x, w, geometry, groups)
     assert_same(y, reference.conv(x, w, strides=stride, groups=groups))
 
@@ -69,6 +72,21 @@ def test_cudnn_is_given_only_what_it_has_an_int8_kernel_for(capability, side, gr
     with pretend(f"card {capability}", capability=capability):
         program = jax.jit(layer).trace(x, w).lower(lowering_platforms=("cuda",)).as_text()
     assert program.count("stablehlo.convolution") == convolutions
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "convolutions"), [(1100, 48, 1), (99, 48, 0), (1100, 1040, 0)]
+)
+def test_cudnn_takes_a_long_matmul_whose_sums_it_can_hold(rows, depth, convolutions):
+    rng = np.random.default_rng(2)
+    a, b = random_integers(rng, (rows, depth)), random_integers(rng, (depth, 32))
+    layer = functools.partial(jb.qmatmul, backend="xla")
+    program = lower_for_gpu(layer, a, b, device_kind="Tesla T4")
+    assert program.count("stablehlo.convolution") == convolutions
+    expected = reference.matmul(a, b)
+    assert_same(jax.jit(layer)(a, b), expected)
+    if convolutions:
+        assert_same(jax.jit(cudnn.convolve, static_argnums=(2, 3))(a, b, (), 1), expected)
 
 
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)], ids=str)

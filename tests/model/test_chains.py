@@ -30,15 +30,18 @@ pytestmark = needs_gpu_kernels
 @pytest.fixture
 def always(monkeypatch):
     """Every chain pays, and the more for each layer that it has."""
-    monkeypatch.setattr(chain_tiles, "saved_cycles", lambda sizes, _: len(sizes.layers))
-    with choice.chaining():
-        yield
+    with_saving(monkeypatch, lambda sizes: len(sizes.layers))
+
+
+def with_saving(monkeypatch, saving):
+    choose = chain_tiles.choose
+    monkeypatch.setattr(chain_tiles, "choose", lambda s, *rest: (choose(s, *rest)[0], saving(s)))
 
 
 def force(monkeypatch, rows, n, k, buffers, consumers=1 + ON_HOPPER):
     """Three stages on two blocks, so that the rings wrap and every consumer has several turns."""
     tiles = chain_tiles.Tiles((rows,), n, k, 3, consumers, 1, True, 2, buffers=buffers)
-    monkeypatch.setattr(chain_tiles, "choose", lambda *_: tiles)
+    monkeypatch.setattr(chain_tiles, "choose", lambda sizes, *_: (tiles, len(sizes.layers)))
     monkeypatch.setattr(hopper, "interpreted", lambda tiles: tiles)
 
 
@@ -76,6 +79,7 @@ CASES = [
     ((64, 256, 0, 128), (64, 128, 64, 2), "reference"),
     ((144, 32, 0, 96), (64, 64, 128, 3), "reference"),
     ((16, 128, 0, 32), (128, 64, 128, 3), "xnnpack"),
+    ((64, 256, 0, 32), (64, 128, 64, 2, 1 + 2 * ON_HOPPER), "reference"),
     ((32, 128, 160, 0), (128, 128, 128, 2), "xnnpack"),
 ]
 
@@ -127,7 +131,7 @@ def test_a_layer_that_is_read_twice_or_is_not_pointwise_stays_out(always):
     first = n.binary("ADD", n.conv(x, 32), kept)
     strided = n.conv(first, 16, stride=2)
     second = n.binary("ADD", n.conv(n.conv(x, 16, 3, 2), 32), n.conv(strided, 32, 3))
-    outputs = [kept, n.swish(n.conv(second, 16)), n.conv(second, 24), n.conv(second, 144)]
+    outputs = [kept, first, n.swish(n.conv(second, 16)), n.conv(second, 24), n.conv(second, 144)]
     assert set(ops(jb.tflite.load(n.build(outputs)), *n.samples)) == {"qconv"}
 
 
@@ -144,15 +148,16 @@ def test_a_layer_belongs_to_one_chain(always):
     assert sorted(i for step in planned for i in step.call.layers) == list(range(8))
 
 
-def test_models_chain_only_when_asked_and_where_it_pays(monkeypatch):
-    def kinds(saving, asked):
-        monkeypatch.setattr(chain_tiles, "saved_cycles", lambda *_: saving)
-        n, outputs = block(16, 32, 16, 16, side=2 + saving + 3 * asked)  # So each is traced anew.
-        with choice.chaining(asked):
-            return ops(jb.tflite.load(n.build(outputs)), *n.samples)
+def test_models_chain_only_where_it_pays(monkeypatch):
+    def kinds(saving, side):
+        with_saving(monkeypatch, lambda _: saving)
+        n, outputs = block(16, 32, 16, 16, side)  # Each side is traced anew.
+        return ops(jb.tflite.load(n.build(outputs)), *n.samples)
 
-    assert kinds(1, True) == ["chain"]
-    assert kinds(-1, True) == kinds(1, False) == ["qconv"] * 3
+    assert kinds(1, 2) == ["chain"]
+    assert kinds(-1, 4) == ["qconv"] * 3
+    with choice.unfused():
+        assert kinds(1, 6) == ["qconv"] * 3
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,39 @@ def test_pads_stay_where_folding_would_change_a_value():
     assert steps(checked(n)).count("Pad") == 5
 
 
+def sides(model):
+    return [call.output.shape[1] for call in model._programs.fused.calls]
+
+
+@pytest.mark.parametrize(("side", "runtime"), [(8, "reference"), (7, "xnnpack")])
+def test_pixels_that_every_reader_skips_are_not_computed(side, runtime):
+    n = Network()
+    x = n.random((side, side, 8))
+    y = n.binary("ADD", n.conv(n.conv(n.conv(x), 8, 3)), x, "relu")
+    n.conv(y, 4, 1, 2), n.pool("MAX_POOL_2D", y, 1, 2)
+    z = n.binary("ADD", n.conv(x, 8, 1), n.conv(x, 8, 3))
+    n.conv(z, 4, 1, 3)
+    model = checked(n, runtime=runtime)
+    assert sides(model) == [side, 4, 4, 4, 4, 3, 3, 3]
+    assert steps(model).count("MaxPool") == 1  # It picks the pixels of the residual.
+
+
+def test_pixels_are_kept_for_any_reader_that_needs_them():
+    n = Network()
+    x, outputs = n.random((8, 8, 8)), []
+    for other in (
+        lambda y: y,
+        lambda y: n.conv(y, 8, 1, 3),
+        lambda y: n.conv(y, 8, 3, 2),
+        lambda y: n.conv(n.pad(y), 8, 1, 2),
+        lambda y: n.binary("ADD", n.conv(n.random((16, 16, 8)), 8, 1, 2), y),
+    ):
+        outputs += [n.conv(y := n.conv(x), 8, 1, 2), other(y)]
+    model = checked(n, outputs)
+    first = model._programs.fused.inputs[0]
+    assert [c.output.shape[1] for c in model._programs.fused.calls if first in c.inputs] == [8] * 5
+
+
 def test_the_transposes_of_a_channels_first_export_cancel():
     n = Network()
 

@@ -27,8 +27,8 @@ def why_not(problem: Chain, target: Target, interpret: bool) -> str | None:
 
 
 def configure(problem: Chain, target: Target, interpret: bool) -> Config:
-    where = _sizes(problem), device.cores(target, interpret)
-    return Config(chain_tiles.choose(*where), chain_tiles.saved_cycles(*where))
+    cores = device.cores(target, interpret)
+    return Config(*chain_tiles.choose(_sizes(problem), cores, problem.main.tiles))
 
 
 def operands(arrays: Any, problem: Chain, interpret: bool) -> tuple[Any, ...]:

@@ -67,7 +67,8 @@ def configure(gemm: dense.Kernel, problem: Contraction, target: Target, interpre
         return Config(dense.choose(problem, gemm.card(target, interpret)), roundings, folds_bias)
     # A stencil's sums start from the bias at no cost.
     cores = device.cores(target, interpret)
-    rows = stencils.rows(problem.batch, problem.geometry, problem.features, cores)
+    in_bytes = not problem.has_w_zero_point
+    rows = stencils.rows(problem.batch, problem.geometry, problem.features, cores, in_bytes)
     return Config(rows, roundings, False)
 
 

@@ -55,14 +55,18 @@ class Kernel:
 
 
 def takes(problem: Contraction, card: Card) -> bool:
-    return any(forms.forms(_layer(problem), 1, False, card))
+    return any(forms.forms(layer_of(problem), 1, False, card))
 
 
 def choose(problem: Contraction, card: Card) -> Choice:
-    # Minus the zero point is one more plane of int8, or two if it may be 128.
-    planes = 1 + problem.has_w_zero_point * (1 + (problem.facts.least_w_zero_point == -128))
     # A widened pixel would need a row parameter for each of its parts.
-    return forms.choose(_layer(problem), planes, not problem.is_per_row, card, problem.tiles)
+    may_widen = not problem.is_per_row
+    return forms.choose(layer_of(problem), planes(problem), may_widen, card, problem.tiles)
+
+
+def planes(problem: Contraction) -> int:
+    """Minus the zero point is one more plane of int8, or two if it may be 128."""
+    return 1 + problem.has_w_zero_point * (1 + (problem.facts.least_w_zero_point == -128))
 
 
 def weight_layout(rank: int) -> str:
@@ -77,7 +81,7 @@ def call(
     folds_bias: bool,
     interpret: bool,
 ) -> Call:
-    layer = _layer(problem)
+    layer = layer_of(problem)
     gemm = forms.problem(layer, form)
 
     def reformed(parameter: jax.Array) -> jax.Array:
@@ -111,7 +115,7 @@ def call(
     )
 
 
-def _layer(problem: Contraction) -> Gemm:
+def layer_of(problem: Contraction) -> Gemm:
     shape = problem.batch, problem.geometry, problem.channels, problem.features
     return Gemm(
         *shape,

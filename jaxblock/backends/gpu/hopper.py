@@ -1,13 +1,15 @@
 """The backend for Hopper GPUs."""
 
 import dataclasses
+import operator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 
-from jaxblock.backends.gpu import chain, dense, device, shared
+from jaxblock.backends.gpu import chain, conv_stencil, dense, device, shared
 from jaxblock.backends.interface import Operation
-from jaxblock.backends.problems import Chain
+from jaxblock.backends.problems import Chain, ConvStencil
 from jaxblock.backends.target import Target
 from pallas_kernels import borders
 from pallas_kernels.gpu.hopper.tiles import Card, Tiles
@@ -49,17 +51,30 @@ def _launch_chain(arrays: Any, problem: Chain, config: chain.Config, interpret: 
     return kernel.chain(x, b, shortcut, main, following, tiles, interpret)
 
 
+def _launch_conv_stencil(
+    arrays: Any, problem: ConvStencil, config: conv_stencil.Config, interpret: bool
+) -> jax.Array:
+    from pallas_kernels.gpu.hopper import conv_stencil as kernel
+
+    form, tiles = config.cut
+    x, w, bias, epilogue, applied, sizes = conv_stencil.operands(arrays, problem, form, interpret)
+    tiles = interpreted(tiles) if interpret else tiles
+    return kernel.conv_stencil(x, w, bias, epilogue, applied, sizes, tiles, interpret)
+
+
+def _fused(adapter: Any, run: Callable[..., Any]) -> Operation:
+    saving = operator.attrgetter("saving")
+    return Operation(why_not=adapter.why_not, configure=adapter.configure, run=run, saving=saving)
+
+
 _GEMM = dense.Kernel(
     _card, _launch, "its copies have too few axes for a 3-D convolution with these strides"
 )
-
-_CHAIN = Operation(
-    why_not=chain.why_not,
-    configure=chain.configure,
-    run=_launch_chain,
-    saving=lambda config: config.saving,
-)
+_FUSED = {
+    Chain: _fused(chain, _launch_chain),
+    ConvStencil: _fused(conv_stencil, _launch_conv_stencil),
+}
 
 BACKEND = shared.backend(
-    _GEMM, in_halves=True, operations={Chain: _CHAIN}, name="mosaic_gpu", why_not=why_not
+    _GEMM, in_halves=True, operations=_FUSED, name="mosaic_gpu", why_not=why_not
 )

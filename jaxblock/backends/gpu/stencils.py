@@ -38,8 +38,8 @@ def why_not(batch: int, geometry: Geometry, features: int) -> str | None:
     return None
 
 
-def rows(batch: int, geometry: Geometry, features: int, cores: int) -> int:
-    return tiling.strip_rows(batch, _two_axes(geometry), features, cores)
+def rows(batch: int, geometry: Geometry, features: int, cores: int, in_bytes: bool = False) -> int:
+    return tiling.strip_rows(batch, _two_axes(geometry), features, cores, in_bytes)
 
 
 def depthwise(
@@ -49,28 +49,29 @@ def depthwise(
     roundings: tuple[Any, ...],
     interpret: bool,
 ) -> jax.Array:
-    from pallas_kernels.gpu import stencil
-
-    w = weights.plain(arrays.w.blocks).reshape(-1, problem.features).astype(jnp.int32)
-    if arrays.w_zero_point is not None:
-        w -= jnp.broadcast_to(arrays.w_zero_point, w.shape)
     fused = not problem.is_per_row
-    w, bias, stage = jax.tree.map(_whole_quads, (w, arrays.bias, arrays.stage if fused else None))
+    own = arrays if fused else arrays._replace(stage=None)
+    applied = depthwise_filter(own, problem, roundings, interpret)
     x = jnp.repeat(arrays.x, problem.features // problem.channels, axis=-1)
-    y = stencil.depthwise(
-        _as_image(x),
-        w,
-        bias,
-        jnp.int32(0) if arrays.pad_value is None else arrays.pad_value,
-        _two_axes(problem.geometry),
-        epilogues.epilogue(stage, arrays.table, None, roundings, interpret),
-        rows,
-        interpret,
-    )
-    y = adapters.varying_like(arrays, y[..., : problem.features].reshape(problem.out_shape))
+    y = _filtered(x, problem, applied, rows, interpret)
+    y = adapters.varying_like(arrays, y)
     if not fused and arrays.stage is not None:
         y = stages.apply(arrays.stage, y, mul_high_under_xla)
     return y
+
+
+def depthwise_filter(
+    arrays: ContractionArrays, problem: Contraction, roundings: tuple[Any, ...], interpret: bool
+) -> Any:
+    from pallas_kernels.gpu import filters
+
+    w = weights.plain(arrays.w.blocks).reshape(-1, problem.features)
+    if arrays.w_zero_point is not None:
+        w = (w.astype(jnp.int32) - jnp.broadcast_to(arrays.w_zero_point, w.shape)).astype(jnp.int16)
+    w, bias, stage = jax.tree.map(_whole_quads, (w, arrays.bias, arrays.stage))
+    epilogue = epilogues.epilogue(stage, arrays.table, None, roundings, interpret)
+    geometry = _two_axes(problem.geometry)
+    return filters.depthwise(w, bias, arrays.pad_value, geometry, epilogue, interpret)
 
 
 def why_not_pool(problem: Pool, target: Target, interpret: bool) -> str | None:
@@ -82,10 +83,9 @@ def configure_pool(problem: Pool, target: Target, interpret: bool) -> int:
 
 
 def max_pool(in_halves: bool, x: jax.Array, problem: Pool, rows: int, interpret: bool) -> jax.Array:
-    from pallas_kernels.gpu import stencil
+    from pallas_kernels.gpu import filters
 
-    y = stencil.max_pool(_as_image(x), _two_axes(problem.geometry), in_halves, rows, interpret)
-    return y[..., : problem.channels].reshape(problem.out_shape)
+    return _filtered(x, problem, filters.maximum(x.dtype, in_halves, interpret), rows, interpret)
 
 
 def why_not_average(problem: AveragePool, target: Target, interpret: bool) -> str | None:
@@ -101,14 +101,23 @@ def configure_average(problem: AveragePool, target: Target, interpret: bool) -> 
 
 
 def average_pool(x: jax.Array, problem: AveragePool, cut: Any, interpret: bool) -> jax.Array:
-    from pallas_kernels.gpu import stencil
+    from pallas_kernels.gpu import filters
 
     if sums := _as_sums(problem):
         totals = elementwise.sum_pixels(x.reshape(len(x), sums.pixels, -1), sums, cut, interpret)
         return means(totals.reshape(problem.out_shape), problem)
-    geometry = _two_axes(problem.geometry)
-    y = stencil.average_pool(_as_image(x), geometry, problem.ties_up, cut, interpret)
-    return y[..., : problem.channels].reshape(problem.out_shape)
+    applied = filters.mean(x.dtype, _two_axes(problem.geometry), problem.ties_up, interpret)
+    return _filtered(x, problem, applied, cut, interpret)
+
+
+def _filtered(
+    x: jax.Array, problem: Contraction | Pool, applied: Any, rows: int, interpret: bool
+) -> jax.Array:
+    from pallas_kernels.gpu.stencil import stencil
+
+    image = _whole_quads(x if x.ndim == 4 else x[:, :, None])
+    y = stencil(image, _two_axes(problem.geometry), applied, rows, interpret)
+    return y[..., : x.shape[-1]].reshape(problem.out_shape)
 
 
 def _as_sums(problem: AveragePool) -> SumPixels | None:
@@ -122,10 +131,6 @@ def _as_sums(problem: AveragePool) -> SumPixels | None:
 
 def _two_axes(geometry: Geometry) -> Geometry:
     return (*geometry, Axis(1, 1))[:2]
-
-
-def _as_image(x: jax.Array) -> jax.Array:
-    return _whole_quads(x if x.ndim == 4 else x[:, :, None])
 
 
 def _whole_quads(x: jax.Array) -> jax.Array:

@@ -113,7 +113,7 @@ def _through_stage(arrays: ContractionArrays, problem: Contraction, config: Conf
     devices = max(jax.device_count(), jax.sharding.get_abstract_mesh().size)
     devices = devices if config.may_be_sharded else 1
     on_gpu = functools.partial(products.on_gpu, devices=devices, has_cudnn=config.has_cudnn)
-    sizes = problem.geometry, problem.channels, problem.features, problem.groups
+    sizes = problem.batch, problem.geometry, problem.channels, problem.features, problem.groups
     # Only a program that is sure to stay in this process is sure to get cuDNN, and no patches.
     gpu_patches = 0 if config.platform and config.has_cudnn and cudnn.takes(*sizes) else 4 * depth
     in_int8 = branch(products.in_int8, accumulators + depth, config.device_budget)

@@ -65,7 +65,7 @@ def on_gpu(
     def convolution(arrays: Any) -> jax.Array:
         return cudnn.convolve(arrays[0], weights.plain(arrays[1].blocks), geometry, groups)
 
-    if has_cudnn and devices == 1 and cudnn.takes(geometry, x.shape[-1], shape[-1], groups):
+    if has_cudnn and devices == 1 and cudnn.takes(len(x), geometry, x.shape[-1], shape[-1], groups):
         return local.here_or_elsewhere((x, w), shape, jnp.int32, "cuda", convolution, wide)
     if min(sides) < _TENSOR_CORE_SIDE * devices:
         return wide((x, w))

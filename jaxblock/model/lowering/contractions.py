@@ -18,12 +18,14 @@ from jaxblock.graph.operations import Padding, Pair
 from jaxblock.model.lowering.activations import product_stage
 from jaxblock.model.packing import prepack_on_host
 from jaxblock.model.program import Ints, Step, frozen
+from jaxblock.ops import fused, operands
 from jaxblock.ops.conv import convolve
 from jaxblock.ops.elementwise import Residual
 from jaxblock.ops.matmul import multiply
 from jaxblock.quantization import OutputStage
 from jaxblock.runtimes import Rule
 from jaxblock.runtimes.runtime import Tail
+from pallas_kernels.geometry import Geometry
 
 # Splitting a filter into phases pads it to a whole stride, so a stride costs memory.
 MAX_STRIDE_PER_TAP = 8
@@ -60,14 +62,14 @@ class Contraction(Step):
         """Where a flat tail starts depends on every axis of the image."""
         return (0, 1, 2, 3) if self.product.tail and not self.product.tail.of_channels else ()
 
-    def __call__(self, *operands: jax.Array) -> jax.Array:
-        y, tail = self.compute(*operands), self.product.tail
+    def __call__(self, *arrays: jax.Array) -> jax.Array:
+        y, tail = self.compute(*arrays), self.product.tail
         if tail is None or self.product.stage is None:
             return y
         # Kernels have one rounding, and layers with a tail are rare, so those are computed twice.
         stage = jax.tree.map(lambda leaf: leaf, self.product.stage)
         assign(stage, rounding="double")
-        other = self.with_product(stage=stage, facts=None).compute(*operands)
+        other = self.with_product(stage=stage, facts=None).compute(*arrays)
         shape = y.shape[-1:] if tail.of_channels else y.shape[1:]
         places = lax.iota(np.int32, math.prod(shape)).reshape(shape)
         return jnp.where(jnp.broadcast_to(places < tail.start, y.shape), y, other)
@@ -84,6 +86,16 @@ class Convolve(Contraction):
     padding: Padding
     dilation: Pair
     addition: Any = None
+
+    @property
+    def layer(self) -> fused.Layer:
+        p = self.product
+        terms = p.x_zero_point, p.w_zero_point, p.bias, p.stage, p.table
+        return fused.Layer(p.weights, p.facts, *terms)
+
+    def geometry(self, shape: Ints) -> Geometry:
+        taps = self.product.weights.shape[:2]
+        return operands.geometry(shape, taps, self.strides, self.padding, self.dilation)
 
     def compute(self, x: jax.Array, other: jax.Array | None = None) -> jax.Array:
         residual = None if other is None else Residual._of(lax.collapse(other, 0, 2), self.addition)

@@ -14,11 +14,13 @@ from jaxblock.graph import operations as ops
 from jaxblock.graph.operations import Padding, Pair
 from jaxblock.model.lowering.activations import quantized_range, round_ties_away
 from jaxblock.model.program import Ints, Step, behind_runs, frozen
+from jaxblock.ops import operands
 from jaxblock.ops.pooling import average_pool, qmax_pool, sum_pixels
 from jaxblock.ops.softmax import qsoftmax
 from jaxblock.quantization import FixedPoint, OutputStage, checks, floats, quantize_multiplier, wide
 from jaxblock.quantization.stages import MAX_SHIFT
 from jaxblock.runtimes import Rule
+from pallas_kernels.geometry import Geometry
 
 _REDUCERS: dict[type[ops.Reduction], Any] = {
     ops.Mean: jnp.mean,
@@ -35,6 +37,9 @@ class Pool(Step):
     strides: Pair
     padding: Padding
     bounds: Pair
+
+    def geometry(self, shape: Ints) -> Geometry:
+        return operands.geometry(shape, self.window, self.strides, self.padding, 1)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = self.pool(

@@ -1,5 +1,7 @@
 """Rewrites that make a program faster. Each is a pure function, and none changes a value."""
 
+from jaxblock.backends import choice
+from jaxblock.model.passes.chains import chain_layers
 from jaxblock.model.passes.dilations import merge_dilations
 from jaxblock.model.passes.epilogues import fuse_tables
 from jaxblock.model.passes.joins import merge_joins
@@ -8,6 +10,8 @@ from jaxblock.model.passes.picks import merge_picks
 from jaxblock.model.passes.reshapes import merge_reshapes
 from jaxblock.model.passes.residuals import fuse_sums
 from jaxblock.model.passes.signs import make_signed
+from jaxblock.model.passes.stencils import fuse_stencils
+from jaxblock.model.passes.strides import hoist_strides
 from jaxblock.model.passes.sums import cheapen_sums
 from jaxblock.model.passes.tables import merge_tables
 from jaxblock.model.passes.transposes import cancel_transposes
@@ -26,6 +30,7 @@ PASSES = (
     fuse_sums,
     merge_joins,
     fold_pads,
+    hoist_strides,
 )
 
 
@@ -35,3 +40,11 @@ def optimize(program: Program) -> Program:
     for rewrite in PASSES:
         program = rewrite(program)
     return program
+
+
+def fuse_layers(program: Program, runs: int) -> Program:
+    """Whether one kernel beats several depends on the device and the batch, so each call asks."""
+    asked = choice.request(program)
+    if not asked.fuses:
+        return program
+    return chain_layers(fuse_stencils(program, runs, asked), runs, asked)

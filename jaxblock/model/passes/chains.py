@@ -1,7 +1,6 @@
 """y = add(main(x), shortcut(b)) and z = following(y) are one step, if all three are pointwise.
 
-Either outer layer may be missing. Whether one kernel beats several depends on the device and the
-batch, so unlike the other passes this one runs when a call is traced.
+Either outer layer may be missing.
 """
 
 import itertools
@@ -11,10 +10,10 @@ from typing import Any
 
 import jax
 
-from jaxblock.backends import choice
+from jaxblock.backends.choice import Request
 from jaxblock.model.lowering.contractions import Convolve
 from jaxblock.model.program import Call, Program, Step, frozen
-from jaxblock.ops import chain, operands
+from jaxblock.ops import fused
 from pallas_kernels.geometry import is_pointwise
 
 
@@ -26,24 +25,20 @@ class Chain(Step):
     main: Convolve
     following: Convolve | None
 
-    @property
-    def layers(self) -> chain.Layers:
+    def described(self, rows: int) -> fused.Described:
         steps = self.shortcut, self.main, self.following
-        return tuple(_layer(step) if step else None for step in steps)
+        layers = tuple(step.layer if step else None for step in steps)
+        return fused.as_chain(rows, layers, self.main.addition)
 
     def __call__(self, x: jax.Array, b: jax.Array) -> tuple[jax.Array, ...]:
-        return chain.chain(x, b, self.layers, self.main.addition)
+        return fused.chain(x, b, self.described(math.prod(x.shape[:-1])), self.main.addition)
 
 
-def chain_layers(program: Program, runs: int) -> Program:
-    asked = choice.request(program)
-    if not asked.chains:
-        return program
-
+def chain_layers(program: Program, runs: int, asked: Request) -> Program:
     def saving(option: tuple[Call, list[Call]]) -> float:
         step: Any = option[0].step
         rows = runs * math.prod(option[0].inputs[0].shape[:-1])
-        return chain.saving(rows, step.layers, step.main.addition, asked)
+        return fused.saving(step.described(rows).problem, asked)
 
     varying, sole = program.varying(), program.sole_writers()
     # An operand that does not vary has one row for all the runs.
@@ -75,14 +70,7 @@ def _options(
             yield main.with_work_of(*others, step=step, inputs=inputs, outputs=outputs), others
 
 
-def _layer(step: Convolve) -> chain.Layer:
-    p = step.product
-    return chain.Layer(p.weights, p.facts, p.x_zero_point, p.w_zero_point, p.bias, p.stage, p.table)
-
-
 def _is_chainable(call: Call) -> bool:
     if not isinstance(step := call.step, Convolve) or step.product.groups > 1 or step.product.tail:
         return False
-    x, taps = call.inputs[0], step.product.weights.shape[:2]
-    geometry = operands.geometry(x.shape, taps, step.strides, step.padding, step.dilation)
-    return x.dtype == "int8" and is_pointwise(geometry)
+    return call.inputs[0].dtype == "int8" and is_pointwise(step.geometry(call.inputs[0].shape))

@@ -17,7 +17,6 @@ from jaxblock.model.lowering.lookups import Join, LookUp, ShiftAndClamp
 from jaxblock.model.lowering.movement import Pad
 from jaxblock.model.lowering.reductions import MaxPool
 from jaxblock.model.program import Call, Program, Value
-from jaxblock.ops import operands
 
 # Of int8, which every pool works on once `make_signed` has run.
 _LEAST = -128
@@ -43,16 +42,12 @@ def _folded(call: Call, writers: Mapping[Value, Call], least: Mapping[Value, int
     if any(batch) or any(channels) or not all(x.shape):
         return None
 
-    if isinstance(step, Convolve):
-        taps, dilation = step.product.weights.shape[:2], step.dilation
-    else:
-        taps, dilation = step.window, (1, 1)
-    own = operands.geometry(pad.output.shape, taps, step.strides, step.padding, dilation)
+    own = step.geometry(pad.output.shape)
     padding = tuple((a.before + n, a.after + m) for a, (n, m) in zip(own, spatial, strict=True))
     if isinstance(step, Convolve):
         is_exact = pad.step.value == step.product.x_zero_point
     else:
-        sees_pixels = all(max(edges) < n for edges, n in zip(padding, taps, strict=True))
+        sees_pixels = all(max(edges) < a.taps for edges, a in zip(padding, own, strict=True))
         is_exact = sees_pixels and pad.step.value <= max(least.get(x, _LEAST), step.bounds[0])
     if not is_exact:
         return None

@@ -144,6 +144,7 @@ class _Plan:
         return self.columns * sum(self.sizes.steps(self.tiles.k))
 
     def rows(self, item: jax.Array) -> Any:
+        item = self.items - 1 - item if self.tiles.backwards else item
         return pl.ds(item * self.tiles.rows, self.tiles.rows)
 
     def features(self, column: jax.Array) -> Any:

@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from pallas_kernels.gpu.forms import Choice, Form, first_with
 from pallas_kernels.gpu.hopper import tiles as single
-from pallas_kernels.gpu.tiles import ALIGNMENT, BYTES_PER_CYCLE, LAUNCH_CYCLES, Gemm, slowest
+from pallas_kernels.gpu.hopper.rates import FUSED_RATES, RATES, WORTH_FUSING, FusedRates, Rates
+from pallas_kernels.gpu.tiles import ALIGNMENT, Gemm, slowest
 
 # The following layer's sums stay in registers, and its results leave in one copy.
 _FOLLOWING_WIDTHS = (32, 64, 128)
@@ -59,7 +61,7 @@ class Tiles(single.Tiles):
 
     @property
     def settings(self) -> dict[str, int]:
-        return {"m": self.rows, "n": self.n, "k": self.k, "buffers": self.buffers}
+        return super().settings | {"buffers": self.buffers}
 
     def weight_bytes(self, sizes: Sizes) -> int:
         depth = sum(sizes.steps(self.k)) * self.k + sizes.following_width
@@ -81,44 +83,54 @@ def candidates(sizes: Sizes, cores: int) -> Iterator[Tiles]:
     """Every tile shape that fits registers, each with as many stages as fit shared memory."""
     # A third buffer lets a residual that is loaded set out earlier.
     counts = (2,) if sizes.shortcut else (3, 2)
-    for rows, n, k, buffers in itertools.product((128, 64), (128, 64), (128, 64, 32), counts):
+    shapes = itertools.product((128, 64), (128, 64), (128, 64, 32))
+    for (rows, n, k), buffers, consumers in itertools.product(shapes, counts, (2, 3)):
         held = n // 4 if sizes.shortcut else 0  # The shortcut's bytes, four to a register.
-        if rows * (n + held + sizes.following_width) > single.MAX_ACCUMULATORS:
+        if rows * (n + held + sizes.following_width) > single.most_accumulators(consumers):
             continue
-        tiles = Tiles((rows,), n, k, 0, 2, 1, True, cores, buffers=buffers)
+        tiles = Tiles((rows,), n, k, 0, consumers, 1, True, cores, backwards=True, buffers=buffers)
         free = single.SMEM_BYTES - tiles.weight_bytes(sizes) - tiles.result_bytes(sizes)
         # With fewer stages than a turn has steps, one consumer would wait for the other.
         least = max(3, sizes.columns(n) * sum(sizes.steps(k)))
-        if (stages := min(free // tiles.stage_bytes, max(least, single.MAX_STAGES))) >= least:
+        if (stages := min(free // tiles.stage_bytes, tiles.most_stages)) >= least:
             yield dataclasses.replace(tiles, stages=stages)
 
 
 @functools.cache
-def choose(sizes: Sizes, cores: int) -> Tiles:
-    return min(candidates(sizes, cores), key=lambda tiles: cycles(tiles, sizes))
+def ranked(sizes: Sizes, cores: int) -> dict[Choice, float]:
+    """Every choice with its cycles, the most promising first."""
+    costs = {Choice(Form(), tiles): cycles(tiles, sizes) for tiles in candidates(sizes, cores)}
+    return dict(sorted(costs.items(), key=lambda pair: pair[1]))
 
 
-def saved_cycles(sizes: Sizes, cores: int) -> float:
-    """How much sooner the model expects a chain to end than its layers would, one by one."""
-    card = single.Card(cores)
-    apart = sum(LAUNCH_CYCLES + min(card.costs(gemm).values()) for gemm in sizes.layers)
-    return apart - LAUNCH_CYCLES - cycles(choose(sizes, cores), sizes)
+def choose(sizes: Sizes, cores: int, wanted: Sequence[tuple[str, int]] = ()) -> tuple[Tiles, float]:
+    """The best tiles, and how much sooner they should end than the layers would one by one."""
+    costs = ranked(sizes, cores)
+    choice = first_with(wanted, list(costs))
+    return choice.tiles, WORTH_FUSING * cycles_apart(sizes, cores) - costs[choice]
 
 
-def cycles(tiles: Tiles, sizes: Sizes) -> float:
-    """The busiest multiprocessor's time. The constants are those of a single layer's model."""
+def cycles_apart(sizes: Sizes, cores: int) -> float:
+    return sum(min(single.Card(cores).costs(gemm).values()) for gemm in sizes.layers)
+
+
+def cycles(
+    tiles: Tiles, sizes: Sizes, rates: Rates = RATES, fused: FusedRates = FUSED_RATES
+) -> float:
+    """A model of a launch's time, from the parts of a single layer's."""
     columns, steps = sizes.columns(tiles.n), sum(sizes.steps(tiles.k))
     multiply = tiles.rows * tiles.weight_bytes(sizes) / 4096
-    output = columns * single.output_cycles(tiles.rows, tiles.n, residual=True)
-    output += columns * bool(sizes.shortcut) * single.output_cycles(tiles.rows, tiles.n)
-    output += bool(sizes.following) * single.output_cycles(tiles.rows, sizes.following_width)
-    copies = columns * tiles.rows * (1.47 * steps + 2.5 * (1 + (not sizes.shortcut)))
-    item = slowest(copies + 192 * columns * steps, 0.68 * multiply + 0.59 * output)
+    stage = functools.partial(single.output_cycles, tiles.rows, rates=rates)
+    output = columns * (stage(tiles.n, True) + bool(sizes.shortcut) * stage(tiles.n, False))
+    output += bool(sizes.following) * stage(sizes.following_width, False)
+    output = fused.chained_output * output + fused.chained_wait * columns * len(sizes.layers)
+    rows = rates.image_row * steps + rates.result_row * (1 + (not sizes.shortcut))
+    copies = columns * (tiles.rows * rows + steps * (rates.copy + rates.step))
+    item = slowest(copies, single.arithmetic_cycles(tiles, multiply, output, rates))
     waves = -(-sizes.rows // (tiles.rows * tiles.blocks))
 
     residual = sizes.shortcut or sizes.features
-    moved = sizes.rows * (sizes.channels + residual + sizes.features + sizes.following)
-    if tiles.n < min(sizes.features, 128):  # Results move in parts of cache lines.
-        moved += moved // 8
-    start = tiles.weight_bytes(sizes) / 19
-    return start + slowest(multiply + 1.4 * output + (waves - 1) * item, moved / BYTES_PER_CYCLE)
+    moved = sizes.rows * (sizes.channels + residual + sizes.features + sizes.following) / 1024
+    moved *= rates.memory
+    start = rates.launch + tiles.weight_bytes(sizes) / 1024 * rates.preload
+    return start + slowest(multiply + rates.last_output * output + (waves - 1) * item, moved)

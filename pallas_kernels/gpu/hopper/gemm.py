@@ -64,13 +64,18 @@ def implicit_gemm(
     itemsize = jnp.dtype(epilogue.dtype).itemsize
     filler = [*[(0, 0)] * len(pixels), (0, -features % (ALIGNMENT // itemsize))]
     counts = box_counts(pixels, tiles.box)
+    grid = pl.cdiv(math.prod(counts), tiles.team), pl.cdiv(features, tiles.n)
+    taps = depth // tap_count(geometry), *kernel_shape(geometry), pl.cdiv(channels, tiles.k)
+    steps = math.prod(taps)
+    if math.prod(grid) <= tiles.blocks:
+        tiles = tiles.for_one_turn(steps)
     plan = _Plan(
         geometry,
         tiles,
         channels,
         counts,
-        grid=(pl.cdiv(math.prod(counts), tiles.team), pl.cdiv(features, tiles.n)),
-        steps=(depth // tap_count(geometry), *kernel_shape(geometry), pl.cdiv(channels, tiles.k)),
+        grid,
+        steps=taps,
         bias_is_table=bias is not None and bias.ndim == 2,
         interpret=interpret,
     )
@@ -86,7 +91,6 @@ def implicit_gemm(
         None if w_zero_point is None else jnp.ones((LEAST_N, channels), jnp.int8),
     )
     arrays, structure = jax.tree.flatten(inputs)
-    steps = math.prod(plan.steps)
 
     def kernel(*refs: Any) -> None:
         gmem = jax.tree.unflatten(structure, refs[: len(arrays)])
@@ -154,6 +158,7 @@ class _Plan:
     def locate(self, item: jax.Array, member: Any) -> tuple[jax.Array, list[jax.Array], jax.Array]:
         """A consumer's box, which may be one past the last; its first pixel; its first feature."""
         tiles, band = self.tiles, BAND_FEATURES // self.tiles.n
+        item = self.items - 1 - item if tiles.backwards else item
         if tiles.resident or self.grid[1] <= band:
             group, column = divide(item, self.grid[1])
         else:

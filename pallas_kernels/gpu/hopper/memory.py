@@ -19,12 +19,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 from jax.typing import DTypeLike
+from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels._compat import ref_union
 from pallas_kernels.gpu import instructions
 from pallas_kernels.gpu.epilogue import WORDS
+from pallas_kernels.gpu.tiles import THREADS
 
 WGMMA = plgpu.Layout.WGMMA
+
+_FIRST_FREE_BARRIER = 8  # Pallas has one for the block, and one for each warpgroup.
 
 
 def box_buffers(
@@ -74,6 +78,74 @@ def store_box(value: jax.Array, views: Any, slot: Any, target_gmem: Any, interpr
         boxes_smem[slot] = value.reshape(boxes_smem.shape[1:])
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(boxes_smem.at[slot], target_gmem)
+
+
+def in_runs(features: jax.Array, run: int) -> jax.Array:
+    """The first axis in the order that leaves each thread `run` neighbouring features of a row.
+
+    wgmma gives a thread two columns of every eight.
+    """
+    split = features.reshape(-1, 4, run // 2, 2, *features.shape[1:])
+    return split.swapaxes(1, 2).reshape(features.shape)
+
+
+def store_runs(
+    value: jax.Array,
+    run: int,
+    flat_smem: Any,
+    start: jax.Array,
+    corner: tuple[jax.Array, jax.Array],
+    shape: tuple[int, int],
+    interpret: bool,
+) -> None:
+    """Stores a tile of bytes, whose columns are `in_runs`, in a row-major matrix of this shape.
+
+    The matrix lies in `flat_smem` from `start` on. What overhangs it is dropped.
+    """
+    if interpret:
+        row = corner[0] + lax.broadcasted_iota(jnp.int32, value.shape, 0)
+        column = corner[1] + in_runs(lax.iota(jnp.int32, value.shape[1]), run)[None]
+        inside = (row < shape[0]) & (column < shape[1])
+        index = jnp.where(inside, start + row * shape[1] + column, flat_smem.shape[0])
+        flat_smem[...] = flat_smem[...].at[index].set(value, mode="drop")
+        return
+    row, lane = (
+        plgpu.broadcasted_iota(jnp.int32, (len(value), 8), axis, layout=WGMMA) for axis in range(2)
+    )
+    row, column = row + corner[0], corner[1] + (lane >> 1) * run
+    # How many features lie from the thread's first to the end of the row.
+    room = jnp.where(row < shape[0], shape[1] - column, 0)
+    fits = shape[1] % value.shape[1] == 0
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), WGMMA, WGMMA, WGMMA))
+    def inline(_: Any, flat: Any, tile: Any, first: Any, room: Any) -> None:
+        for block, _, *rest in np.ndindex(first.registers.shape):
+            at, left = (
+                vector.extract(a.registers[block, 0, *rest], [], [0]) for a in (first, room)
+            )
+            for ahead in range(0, value.shape[1], 4 * run):
+                pairs = tile.registers[block, ahead // 8 : (ahead + 4 * run) // 8, *rest]
+                least = mgpu.c(0 if fits else ahead, left.type)
+                with mgpu.when(arith.cmpi(arith.CmpIPredicate.sgt, left, least)):
+                    place = arith.addi(at, mgpu.c(ahead, at.type))
+                    index = arith.index_cast(ir.IndexType.get(), place)
+                    vector.store(instructions.joined(pairs), flat, [index], alignment=run)
+
+    operands = value, start + row * shape[1] + column, room
+    inline(flat_smem, *(plgpu.layout_cast(each, WGMMA) for each in operands))
+
+
+def meet(team: jax.Array, members: int, interpret: bool) -> None:
+    """Waits until all the threads of a team of warpgroups are here, and sees what they stored."""
+    if interpret:
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WG_SPLAT(()),))
+    def inline(_: Any, number: Any) -> None:
+        ptx, void = f"bar.sync $0, {members * THREADS};", ir.Type.parse("!llvm.void")
+        llvm.inline_asm(void, [number.registers.item()], ptx, "r,~{memory}", has_side_effects=True)
+
+    inline(team + _FIRST_FREE_BARRIER)
 
 
 def accumulate(

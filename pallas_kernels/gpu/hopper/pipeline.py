@@ -1,4 +1,4 @@
-"""A persistent, warp-specialised pipeline: one warpgroup copies, and two multiply.
+"""A persistent, warp-specialised pipeline: one warpgroup copies, and the others multiply.
 
 The producer runs through a block's items of work and their steps, filling a ring of stages. It
 does not pause between items, so the next item's operands arrive during this one's output stage.
@@ -21,8 +21,8 @@ _BLOCK_AXIS, _WARPGROUP_AXIS = "block", "warpgroup"
 
 Multiply = Callable[[jax.Array, jax.Array], None]
 
-# Three warpgroups share 512 registers a lane.
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+# For each count of consumers, the registers of the producer and those of each consumer.
+_REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
 
 
 class Ring(NamedTuple):
@@ -149,7 +149,7 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
 
     @pl.when(warpgroup == tiles.consumers)
     def _producer() -> None:
-        plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+        plgpu.set_max_registers(_REGISTERS[tiles.consumers][0], action="decrease")
         work.preload(block)
         repeat(turns)(produce)
         # Barriers must end with no phase unseen.
@@ -158,10 +158,11 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
 
     @pl.when(warpgroup < tiles.consumers)
     def _consumer() -> None:
-        plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+        plgpu.set_max_registers(_REGISTERS[tiles.consumers][1], action="increase")
         work.prepare(block + team * blocks, warpgroup, member)
         repeat(divide(turns - team + teams - 1, teams)[0])(consume)
-        plgpu.wait_smem_to_gmem(0)
+        # A launch does not end before its copies do, so only shared memory has to outlast them.
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
 def _run_alone(

@@ -6,14 +6,15 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from pallas_kernels.gpu.tiles import ALIGNMENT, BYTES_PER_CYCLE, Gemm, slowest
+from pallas_kernels.gpu.hopper.rates import RATES, Rates
+from pallas_kernels.gpu.tiles import ALIGNMENT, THREADS, Gemm, slowest
 
 LEAST_N = 8  # The fewest columns of a wgmma.
 
 _MAX_COPY_RANK = 5
 SMEM_BYTES = 225 * 1024  # Of 227 KiB; Pallas keeps the rest for barriers.
-MAX_STAGES = 12
-MAX_ACCUMULATORS = 128 * 128  # 128 registers in each of a warpgroup's threads.
+_MAX_STAGES = 12
+_MAX_BARRIERS = 32  # Of one kind, in Pallas.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,13 +26,16 @@ class Tiles:
         n: 32, 64, 128 or 256.
         k: 32, 64 or 128.
         stages: How many steps' operands shared memory holds.
-        consumers: The warpgroups that multiply: two, which a third feeds, or one that feeds itself.
-        team: If 2, the consumers work in step on neighbouring boxes and share the weights, which
-            saves bandwidth. If 1 they take turns, so that one's output stage hides behind the
-            other's multiplies.
+        consumers: The warpgroups that multiply: several, which one more feeds, or one that feeds
+            itself.
+        team: So many consumers work in step on neighbouring boxes and share the weights, which
+            saves bandwidth. Teams take turns, so that one's output stage hides behind another's
+            multiplies.
         resident: Whether a block keeps to one tile of features, and loads its weights only once.
         blocks: The most thread blocks to launch: one per multiprocessor. Each loops over tiles.
         x_bytes: 2 if the image is of int16, whose two bytes each have their own boxes and sums.
+        backwards: Whether to start at the end, which is what L2 still holds of a large operand
+            that the kernel before this one wrote forwards.
     """
 
     box: tuple[int, ...]
@@ -43,6 +47,7 @@ class Tiles:
     resident: bool
     blocks: int
     x_bytes: int = 1
+    backwards: bool = False
 
     @property
     def rows(self) -> int:
@@ -51,7 +56,7 @@ class Tiles:
     @property
     def settings(self) -> dict[str, int]:
         """Those from which the rest follow."""
-        crew = {"team": self.team, "resident": self.resident}
+        crew = {"consumers": self.consumers, "team": self.team, "resident": self.resident}
         return {"m": self.rows, "n": self.n, "k": self.k, **crew}
 
     @property
@@ -64,8 +69,19 @@ class Tiles:
         return self.team * self.x_bytes
 
     @property
+    def most_stages(self) -> int:
+        return min(_MAX_STAGES, _MAX_BARRIERS // self.teams)
+
+    @property
     def stage_bytes(self) -> int:
         return (self.boxes * self.rows + (0 if self.resident else self.n)) * self.k
+
+    def for_one_turn(self, steps: int) -> "Tiles":
+        """The same for blocks that have a single item, where a launch is mostly its overheads.
+
+        Each stage has barriers to set up, and a power of two of them is quick to count through.
+        """
+        return dataclasses.replace(self, stages=min(self.stages, 8, 1 << (steps - 1).bit_length()))
 
     def store_columns(self, itemsize: int) -> int:
         """Results leave in chunks this wide, because a swizzled row has at most 128 bytes."""
@@ -101,6 +117,11 @@ class Card:
         return {tiles: cycles(tiles, gemm) for tiles in candidates(gemm, self.cores)}
 
 
+def most_accumulators(consumers: int) -> int:
+    """Those of one consumer. The more there are, the fewer registers each has."""
+    return THREADS * {2: 128, 3: 96, 4: 64}[consumers]
+
+
 def box_counts(pixels: tuple[int, ...], box: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(-(-size // step) for size, step in zip(pixels, box, strict=True))
 
@@ -108,20 +129,25 @@ def box_counts(pixels: tuple[int, ...], box: tuple[int, ...]) -> tuple[int, ...]
 def candidates(gemm: Gemm, cores: int) -> Iterator[Tiles]:
     """Every tile shape that fits registers, each with as many stages as fit shared memory."""
     shapes = itertools.product((128, 64, 256), (128, 64, 256, 32), (128, 64, 32))
-    for (rows, n, k), team, resident in itertools.product(shapes, (1, 2), (False, True)):
+    crews = (2, 1), (2, 2), (3, 1), (3, 3)
+    for (rows, n, k), (consumers, team), resident in itertools.product(
+        shapes, crews, (False, True)
+    ):
         columns = -(-gemm.features // n)
         # A residual tile is one copy, of rows of at most 128 bytes.
         if (
-            rows * n * gemm.x_bytes > MAX_ACCUMULATORS
+            rows * n * gemm.x_bytes > most_accumulators(consumers)
             or (gemm.residual and n > 128)
             or (resident and columns > cores)
         ):
             continue
         blocks = cores - cores % columns if resident else cores
-        tiles = Tiles(best_box(gemm.pixels, rows), n, k, 0, 2, team, resident, blocks, gemm.x_bytes)
+        tiles = Tiles(
+            best_box(gemm.pixels, rows), n, k, 0, consumers, team, resident, blocks, gemm.x_bytes
+        )
         fitting = (SMEM_BYTES - tiles.fixed_bytes(gemm)) // tiles.stage_bytes
-        if (stages := min(fitting, MAX_STAGES)) >= 3:
-            yield dataclasses.replace(tiles, stages=stages)
+        if (stages := min(fitting, tiles.most_stages)) >= 3:
+            yield dataclasses.replace(tiles, stages=stages, backwards=gemm.narrows)
 
 
 @functools.cache
@@ -132,47 +158,50 @@ def best_box(pixels: tuple[int, ...], rows: int) -> tuple[int, ...]:
     return min(boxes, key=lambda box: (math.prod(box_counts(pixels, box)), box))
 
 
-def cycles(tiles: Tiles, gemm: Gemm) -> float:
-    """A model of the busiest multiprocessor's time, good only for ranking.
-
-    Its constants are fitted to `benchmarks/sweep_tiles.py` on an H100.
-    """
+def cycles(tiles: Tiles, gemm: Gemm, rates: Rates = RATES) -> float:
+    """A model of a launch's time, which is that of its busiest multiprocessor."""
     rows, steps = tiles.boxes * tiles.rows, gemm.steps(tiles.k)
-    weight_bytes = gemm.steps(1) * gemm.features
     # Patch sums take an instruction of their own, whose time goes to reading the image again.
     n = tiles.n + 32 * gemm.sums_patches
     multiply = rows * n * tiles.k / 4096
     # Each instruction reads 64 rows of the image and all of the weights from shared memory.
-    shared_memory = (rows // 64 * (64 + n) * tiles.k + tiles.stage_bytes) / 205
-    # A short row takes the copy engine as long as one of 128 bytes. Large weights strain L2.
-    fetch = tiles.stage_bytes / tiles.k * (1.47 + 0.54 * min(weight_bytes / 2**24, 1))
-    issue = 144 * (tiles.boxes + (not tiles.resident)) + 48
-    main = steps * slowest(0.85 * multiply, shared_memory, fetch, issue, 760 / tiles.stages)
+    shared = (rows // 64 * (64 + n) * tiles.k + tiles.stage_bytes) / 1024 * rates.shared
+    # A short row takes the copy engine as long as one of 128 bytes.
+    weight_rows = (not tiles.resident) * tiles.n
+    fetch = rows * rates.image_row + weight_rows * rates.weight_row
+    fetch *= 1 + rates.straddling * bool(gemm.channels % min(tiles.k, 64))
+    # Large weights strain L2.
+    strain = min(gemm.steps(1) * gemm.features / 2**24, 1)
+    from_l2 = tiles.stage_bytes * (rates.fetched + strain * rates.large_weights) / 1024
+    issue = rates.copy * (tiles.boxes + (not tiles.resident)) + rates.step
+    wait = rates.latency / (tiles.stages - 1)
+    step = slowest(rates.tensor * multiply, shared, fetch, from_l2, issue, wait)
+    main = steps * step
     if gemm.channels % tiles.k and not tiles.resident:  # Copies that overhang their rows are slow.
-        main += 1.6 * gemm.steps(gemm.channels) * tiles.n
-    output = output_cycles(tiles.rows * tiles.x_bytes**2, tiles.n, gemm.residual)
-    stores = (
-        2.5
-        * tiles.team
-        * tiles.rows
-        * tiles.n
-        / tiles.store_columns(gemm.itemsize)
-        * (1 + gemm.residual)
-    )
-    arithmetic = steps * multiply + 1.1 * output
-    item = slowest(
-        main + stores, arithmetic if tiles.team > 1 else 0.68 * steps * multiply + 0.59 * output
-    )
+        main += rates.overhang * gemm.steps(gemm.channels) * tiles.n
+
+    output = output_cycles(tiles.rows * tiles.x_bytes**2, tiles.n, gemm.residual, rates)
+    columns = tiles.store_columns(gemm.itemsize)
+    stores = tiles.team * tiles.rows * tiles.n / columns * (1 + gemm.residual) * rates.result_row
+    stores *= 1 + rates.unaligned * bool(gemm.features * gemm.itemsize % 64)
+    item = slowest(main + stores, arithmetic_cycles(tiles, steps * multiply, output, rates))
 
     groups = -(-math.prod(box_counts(gemm.pixels, tiles.box)) // tiles.team)
     waves = -(-groups * -(-gemm.features // tiles.n) // tiles.blocks)
-    start = tiles.resident * steps * tiles.n * tiles.k / 19
-    moved = gemm.moved_bytes
-    if gemm.residual and tiles.n < min(gemm.features, 128):  # Both move in parts of cache lines.
-        moved += moved // 8
-    return start + slowest(main + 1.4 * output + (waves - 1) * item, moved / BYTES_PER_CYCLE)
+    moved = gemm.moved_bytes / 1024 * rates.memory
+    start = rates.launch + tiles.resident * steps * tiles.n * tiles.k / 1024 * rates.preload
+    return start + slowest(main + rates.last_output * output + (waves - 1) * item, moved)
 
 
-def output_cycles(rows: int, n: int, residual: bool = False) -> float:
+def output_cycles(rows: int, n: int, residual: bool, rates: Rates) -> float:
     """What one consumer spends on a tile's output stage."""
-    return rows * n * (1 + 0.75 * residual) / 5.5 + 4 * n + 220
+    results = rows * n / THREADS * (rates.result + residual * rates.residual)
+    return results + n * rates.feature + rates.tile
+
+
+def arithmetic_cycles(tiles: Tiles, multiply: float, output: float, rates: Rates) -> float:
+    """What a multiprocessor's consumers spend on an item, given what overlaps."""
+    if tiles.team > 1:
+        return rates.tensor * multiply + rates.output_in_step * output
+    shown = rates.output_of_two if tiles.consumers <= 2 else rates.output_of_three
+    return rates.multiply_in_turns * multiply + shown * output

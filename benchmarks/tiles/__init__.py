@@ -1,0 +1,1 @@
+"""Times the Hopper kernels' tiles, and fits the model that chooses among them."""

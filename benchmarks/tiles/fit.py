@@ -1,0 +1,161 @@
+"""python -m benchmarks.tiles.fit [TIMES.jsonl]: fits the cost models, and judges their choices.
+
+It needs no GPU. It prints the values for pallas_kernels/gpu/hopper/rates.py, and then the time of
+the model's choice over the best that was timed, on the fitted cases and on those held out.
+"""
+
+import collections
+import json
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import optimize
+
+from benchmarks.layers import Layer
+from benchmarks.tiles import cases, choices
+from benchmarks.tiles.cases import Case
+from pallas_kernels.gpu import forms
+from pallas_kernels.gpu.hopper import chain_tiles, conv_stencil_tiles, tiles
+from pallas_kernels.gpu.hopper.rates import WORTH_FUSING, FusedRates, Rates
+
+TIMES = Path(__file__).with_name("times.jsonl")
+_CYCLES_PER_NS = 1.755
+_MODELLED = ("matmul", "conv", "chain", "conv_depthwise", "conv_max_pool")
+_STENCILS = ("depthwise", "max_pool")
+
+
+class Timed(NamedTuple):
+    """One choice for a case, or its layers one by one.
+
+    Attributes:
+        model: Gives the modelled cycles of its main kernel, from both kinds of rates.
+        cycles: That kernel's measured cycles.
+        around: The modelled cycles of its other kernels, which are not fitted.
+        total: The measured cycles of all of Pallas's kernels. A model prepares what XLA's do.
+    """
+
+    model: Callable[[Any, Any], float]
+    cycles: float
+    around: float
+    total: float
+
+
+def read(path: Path) -> Iterator[tuple[Case, list[Timed], Timed | None]]:
+    """Each case with its choices, and with its layers apart if they are fused."""
+    for line in path.read_text().splitlines():
+        row = json.loads(line)
+        layer, adds, shortcut, following, window, pools = row["case"]
+        case = Case(Layer(*layer), adds, shortcut, following, tuple(window), pools)
+        known = {tuple(choice.settings.items()): choice for choice in choices.ranked(case)}
+        found, apart = [], None
+        for settings, kernels in row["times"]:
+            if settings is None:
+                apart = _apart(case, kernels)
+            elif choice := known.get(tuple(settings.items())):
+                main = _cycles(kernels, lambda kind: kind in _MODELLED)
+                found.append(
+                    Timed(_model(case, choice), main, _around(case, choice), _all(kernels))
+                )
+        if found:
+            yield case, found, apart
+
+
+def _model(case: Case, choice: forms.Choice) -> Callable[[Any, Any], float]:
+    if case.kernel == "chain":
+        return lambda *rates: chain_tiles.cycles(choice.tiles, choices.chain_of(case), *rates)
+    if case.kernel == "conv_stencil":
+        sizes = choices.pair_of(case).sizes(choice.form)
+        return lambda *rates: conv_stencil_tiles.cycles(choice.tiles, sizes, *rates)
+    gemm = forms.problem(choices.gemm_of(case.layer, case.adds), choice.form)
+    return lambda rates, _: tiles.cycles(choice.tiles, gemm, rates)
+
+
+def _apart(case: Case, kernels: Any) -> Timed:
+    """Its main kernel is its stencil, if it has one."""
+    stencil = _cycles(kernels, lambda kind: kind in _STENCILS)
+    if case.kernel == "chain":
+        around = chain_tiles.cycles_apart(choices.chain_of(case), choices.CORES)
+        return Timed(lambda *_: 0, 0, around, _all(kernels))
+    pair = choices.pair_of(case)
+    around = conv_stencil_tiles.conv_cycles(pair, choices.CORES)
+
+    def model(_: Any, fused: Any) -> float:
+        return conv_stencil_tiles.stencil_cycles(pair, choices.CORES, fused)
+
+    return Timed(model, stencil, around, _all(kernels))
+
+
+def _around(case: Case, choice: forms.Choice) -> float:
+    layer = choices.gemm_of(case.layer, case.adds)
+    return forms.cycles_around(layer, choice.form, tiles.Card(choices.CORES))
+
+
+def _cycles(kernels: Any, counts: Callable[[str], bool]) -> float:
+    return _CYCLES_PER_NS * sum(ns for kind, ns in kernels if counts(kind))
+
+
+def _all(kernels: Any) -> float:
+    """Those of XLA's kernels that are long work on the image."""
+    return _CYCLES_PER_NS * sum(ns for kind, ns in kernels if kind != "xla" or ns > 2500)
+
+
+def errors(groups: Sequence[list[Timed]], *rates: Any) -> np.ndarray:
+    """Errors within a case, and among its best choices, count most: they decide what is chosen."""
+    found: list[Any] = []
+    for group in groups:
+        measured = np.log([each.cycles for each in group])
+        error = np.log([each.model(*rates) for each in group]) - measured
+        weight = np.exp(2 * (measured.min() - measured))
+        common = np.average(error, weights=weight)
+        found += [2 * weight * (error - common), [2 * common]]
+    return np.concatenate(found)
+
+
+def fitted(start: Any, error: Callable[[Any], np.ndarray]) -> Any:
+    """Rates stay positive, and one that the times say little about stays near its start."""
+
+    def scaled(logs: np.ndarray) -> Any:
+        return type(start)(*(np.exp(logs) * start).tolist())
+
+    def penalized(logs: np.ndarray) -> np.ndarray:
+        return np.concatenate([error(scaled(logs)), 0.03 * logs])
+
+    found = optimize.least_squares(penalized, np.zeros(len(start)), loss="soft_l1", f_scale=0.1)
+    return type(start)(*(float(f"{value:.3g}") for value in scaled(found.x)))
+
+
+def losses(data: Any, *rates: Any) -> dict[str, dict[Case, float]]:
+    """For each kernel, each case's time as the model would run it over its best time."""
+    found: dict[str, dict[Case, float]] = collections.defaultdict(dict)
+    for case, timed, apart in data:
+        options = [*timed, apart] if apart else timed
+        costs = [each.model(*rates) + each.around for each in options]
+        costs[-1] *= WORTH_FUSING if apart else 1
+        chosen = options[np.argmin(costs)]
+        found[case.kernel][case] = chosen.total / min(each.total for each in options)
+    return found
+
+
+def main(path: Path = TIMES) -> None:
+    data, held_out = list(read(Path(path))), set(cases.held_out())
+    used = [row for row in data if row[0] not in held_out]
+    single = [timed for case, timed, _ in used if case.kernel == "gemm"]
+    fused = [timed for case, timed, _ in used if case.kernel != "gemm"]
+    fused += [[apart] for _, _, apart in used if apart and apart.cycles]
+    rates = fitted(Rates(), lambda rates: errors(single, rates, None))
+    fused_rates = fitted(FusedRates(), lambda own: errors(fused, rates, own))
+    print(f"RATES = {rates}\nFUSED_RATES = {fused_rates}")
+    for name, rows in ("fitted", used), ("held out", [row for row in data if row[0] in held_out]):
+        for kernel, each in losses(rows, rates, fused_rates).items():
+            mean = statistics.geometric_mean(each.values())
+            worst = max(each, key=each.__getitem__)
+            summary = f"{len(each):3} cases: {mean:.3f}, at worst {each[worst]:.2f} on {worst}"
+            print(f"{name:9}{kernel:13}{summary}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])  # type: ignore[arg-type]

@@ -1,0 +1,123 @@
+"""The constants of the Hopper kernels' cost models, in cycles of an H100 at 1.755 GHz.
+
+The defaults are estimates, from which `python -m benchmarks.tiles.fit` starts. It fits them all
+together to measured times, so one alone is no measurement of what it names.
+"""
+
+from typing import NamedTuple
+
+# Layers are fused only for this share of their time or less, since the models err by about as much.
+WORTH_FUSING = 0.95
+
+
+class Rates(NamedTuple):
+    """Those of the implicit GEMM."""
+
+    # Any launch, and each KiB of weights that it loads first.
+    launch: float = 4000
+    preload: float = 50
+    memory: float = 0.56  # A KiB to or from device memory.
+    # A step: its share of the tensor cores' rated time, and a KiB through shared memory.
+    tensor: float = 0.85
+    shared: float = 5
+    # The copy engine: a row of the image, of weights and of results.
+    image_row: float = 1.47
+    weight_row: float = 1.47
+    result_row: float = 2.5
+    # The share more for rows that are read or written out of line, and a row that overhangs.
+    straddling: float = 0.2
+    unaligned: float = 0.3
+    overhang: float = 1.6
+    # A KiB from L2, and how much more it takes if the weights are large.
+    fetched: float = 15
+    large_weights: float = 4
+    # The producer: a copy, a step, and the wait that the stages share.
+    copy: float = 144
+    step: float = 48
+    latency: float = 760
+    # An output stage: 128 results, how much more with a residual, a feature's operands, a tile.
+    result: float = 23
+    residual: float = 17
+    feature: float = 4
+    tile: float = 220
+    # How much of the multiplies and of the output stage shows, for 2 or 3 consumers in turns.
+    multiply_in_turns: float = 0.68
+    output_of_two: float = 0.59
+    output_of_three: float = 0.45
+    # How much of the output stage shows for consumers in step, and at the end of a launch.
+    output_in_step: float = 1.1
+    last_output: float = 1.4
+
+
+class FusedRates(NamedTuple):
+    """Those of the kernels for several layers, and of the stencil that one of them replaces."""
+
+    # A chain: the share of its layers' output stages, and the wait for each product.
+    chained_output: float = 1
+    chained_wait: float = 100
+    # A stencil's thread: a strip, a load, a result, and each instruction of its filter.
+    strip: float = 200
+    load: float = 2
+    filtered: float = 6
+    product: float = 2
+    maximum: float = 0.2  # Each tap of a max pool's result.
+    stencil: float = 1  # The share of those that shows in a stencil alone.
+    # A band's tile: 128 results, a feature's operands, and the shares of multiplies and copies.
+    band_result: float = 8
+    band_feature: float = 4
+    band_multiply: float = 1
+    band_copies: float = 1
+    band_launch: float = 1  # Its share of the implicit GEMM's.
+    # What a lone team takes: for a tile, for a strip, and for each cycle of work.
+    tile_wait: float = 300
+    strip_wait: float = 200
+    alone: float = 1.3
+    work_of_two: float = 1.1  # How much longer work takes with only two consumers.
+
+
+RATES = Rates(
+    launch=3240.0,
+    preload=49.0,
+    memory=0.621,
+    tensor=0.855,
+    shared=1.5,
+    image_row=1.6,
+    weight_row=1.42,
+    result_row=2.92,
+    straddling=1.36,
+    unaligned=0.267,
+    overhang=3.73,
+    fetched=5.5,
+    large_weights=18.0,
+    copy=108.0,
+    step=87.7,
+    latency=669.0,
+    result=17.0,
+    residual=23.2,
+    feature=11.5,
+    tile=42.3,
+    multiply_in_turns=0.72,
+    output_of_two=0.464,
+    output_of_three=0.394,
+    output_in_step=0.945,
+    last_output=1.43,
+)
+FUSED_RATES = FusedRates(
+    chained_output=0.74,
+    chained_wait=256.0,
+    strip=44.4,
+    load=3.02,
+    filtered=1.21,
+    product=2.38,
+    maximum=0.333,
+    stencil=1.63,
+    band_result=16.4,
+    band_feature=1.81,
+    band_multiply=2.66,
+    band_copies=1.82,
+    band_launch=1.54,
+    tile_wait=763.0,
+    strip_wait=468.0,
+    alone=0.178,
+    work_of_two=1.09,
+)
