@@ -343,6 +343,7 @@ def resized(layer):
         ("nnx.Variable, not nnx.Param", lambda: Holder(stack_of(linear), mapping_params_only)),
         ("its class", lambda: Holder(linear(), lambda f, x: f(x) + isinstance(f, nnx.Linear))),
         ("its weights", lambda: Holder(linear(), lambda f, x: f(x) + getattr(f, "bias", 0))),
+        ("a gradient", lambda: Holder(linear(), lambda f, x: jax.grad(lambda x: f(x).sum())(x))),
     ],
 )
 def test_refusals_name_the_layer(message, make):

@@ -45,7 +45,8 @@ class Watcher(nnx.Module):
                 settings.check_norm_axis(settings.norm_axis(self._layer, self._norm), inputs.ndim)
         except ValueError as error:
             raise ValueError(f"cannot quantize {self._name}: {error}") from None
-        y = self._layer(inputs, *args, **kwargs)
+        # An int8 layer has no gradient, so a model that needs one must not pass as unchanged.
+        y = self._layer(lax.stop_gradient(inputs), *args, **kwargs)
         if hook := settings.hook_that_acts_on(self._layer, inputs.shape):
             reason = f"its {hook} hook is not Flax's default on an input of shape {inputs.shape}"
             raise refusal(reason, [self._name])

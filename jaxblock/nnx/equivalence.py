@@ -28,7 +28,9 @@ def check(run: Run, layers: set[Path], norms: dict[Path, Path], original: Any, f
         if _differs(run(set(), {}), original, _WATCH_TOLERANCE):
             return None  # The result is random, and tells nothing.
         alone = {path for path in layers if _differs(run({path}, {}), original, _WATCH_TOLERANCE)}
-        reason = "the model depends on more than its result, such as its class or its weights"
+        reason = (
+            "the model needs more than its result, such as its class, its weights or a gradient"
+        )
         return refusal(reason, sorted(map(name_of, alone or layers)))
 
     def blame_fold() -> ValueError:
