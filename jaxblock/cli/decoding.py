@@ -10,7 +10,9 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageColor, ImageFile, ImageOps
 
-_BITS_PER_SAMPLE, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # From the TIFF specification.
+# From the TIFF specification: tags, and then values of the last three.
+_BITS_PER_SAMPLE, _PHOTOMETRIC, _PLANAR, _SAMPLE_FORMAT = 258, 262, 284, 339
+_WHITE_IS_ZERO, _IN_PLANES, _SIGNED = 0, 2, 2
 
 
 @contextlib.contextmanager
@@ -18,12 +20,34 @@ def opened(path: str) -> Iterator[ImageFile.ImageFile]:
     """Pillow decodes lazily, so the block's errors name the file too."""
     try:
         # One read, since each system call makes a thread queue for the GIL again.
-        with io.FileIO(path) as file, Image.open(io.BytesIO(file.readall())) as image:
+        with io.FileIO(path) as file, Image.open(io.BytesIO(content := file.readall())) as image:
+            if kind := _misread(image):
+                raise ValueError(f"Pillow misreads {kind}; save it as a PNG")
             yield image
     except Image.UnidentifiedImageError:
-        raise ValueError(f"cannot read the image {path}: its format is unknown") from None
+        reason = "its format is unknown"
+        if content.startswith((b"II*\0", b"MM\0*")):
+            reason = (
+                "it is a damaged TIFF, or one that Pillow does not read, such as of float64, "
+                "float16 or floats in colour; save it as a PNG"
+            )
+        raise ValueError(f"cannot read the image {path}: {reason}") from None
     except (OSError, EOFError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise ValueError(f"cannot read the image {path}: {error}") from None
+
+
+def _misread(image: ImageFile.ImageFile) -> str | None:
+    """What kind of TIFF the image is, if Pillow would give wrong pixels for it with no error."""
+    if (tags := getattr(image, "tag_v2", None)) is None:
+        return None
+    decoder, _, _, arguments = image.tile[0]
+    # libtiff has already put the bytes in the machine's order.
+    if decoder == "libtiff" and arguments[0] in ("I;16BS", "I;32BS", "F;32BF"):
+        return "a compressed big-endian TIFF of floats or signed integers"
+    is_deep, is_colour = max(tags.get(_BITS_PER_SAMPLE, (1,))) > 8, len(image.getbands()) > 1
+    if decoder == "raw" and is_deep and tags.get(_PLANAR) == _IN_PLANES and is_colour:
+        return "an uncompressed TIFF of more than 8 bits that has a plane for each colour"
+    return None
 
 
 def read_mask(path: str) -> Image.Image:
@@ -67,9 +91,12 @@ class Decoder:
                 self._note(path, "has several frames, of which only the first is read")
             if file.mode == "CMYK" and file.info.get("icc_profile"):
                 self._note(path, "is CMYK, and is converted to RGB without its colour profile")
+            is_signed = _SIGNED in getattr(file, "tag_v2", {}).get(_SAMPLE_FORMAT, ())
             is_deep = any(";16" in str(tile[3]) for tile in file.tile)  # Loading clears `tile`.
             ImageOps.exif_transpose(file, in_place=True)
             image: Image.Image = file
+            if is_signed and image.mode == "L" and np.asarray(image).view(np.int8).min() < 0:
+                raise ValueError("it holds int8 values below 0, which is black; save it as uint8")
             if image.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them.
                 image = self._eight_bits(image, path)
             elif is_deep and 0 < np.asarray(image.convert("RGB")).max() < 2**6:

@@ -113,6 +113,32 @@ def test_floats_of_an_unknown_range_are_refused(command, value):
     assert "--white-level" in command("run rgb.tflite a.tif", 2)
 
 
+PLANES = {"photometric": "rgb", "planarconfig": "separate"}
+PACKED = {"byteorder": ">", "compression": "zlib"}
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "message"),
+    [
+        (np.float32(GREY), PACKED, "compressed big-endian"),
+        (np.int16(GREY), PACKED, "compressed big-endian"),
+        (np.stack([WIDE * 256] * 3), PLANES, "a plane for each colour"),
+        (np.int8(GREY - np.int16(128)), {}, "below 0"),
+        (GREY / 255, {}, "float64"),
+        (np.float32(GREY), {"byteorder": ">"}, None),
+        (WIDE * 256, PACKED, None),
+        (np.stack([GREY] * 3), PLANES, None),
+        (np.stack([WIDE * 256] * 3), PLANES | PACKED, None),
+    ],
+)
+def test_a_tiff_is_read_rightly_or_refused(command, seen, values, options, message):
+    tifffile.imwrite("a.tif", values, **options)
+    if message:
+        assert message in command("run grey.tflite a.tif", 2)
+    else:
+        assert_same(seen("a.tif"), GREY)
+
+
 def test_the_background(command, seen):
     palette(first=(255, 0, 0)).save("a.png", transparency=0)
     assert_same(seen("a.png --background black"), GREY)
