@@ -81,6 +81,11 @@ def _read(
         column = table.column("--label-column", key) if key else table.label_column()
         origin = f"{column} of {path}"
     rows, ids = matching.match(table, column, job.samples, args.id_column)
+    for rival in () if key or column.heading is None else table.rivals(column, ids, classes.count):
+        warn(
+            f"{column} of {path} is taken as the classes; if {rival} holds them, give "
+            f"--label-column {rival.place + 1}"
+        )
     values = _numbers(args, table, column, rows, classes)
     if len(values) != job.count:
         hint = len(values) == job.count + 1 and column.heading is None and column.kind == "text"

@@ -105,6 +105,12 @@ def _by_position(
         if column.counts_rows or not (is_chosen or _identifies(column)):
             continue
         if column.positions and (is_chosen or (column.heading and column.has_id_heading)):
+            others = (c for c in candidates if c.heading and c.has_id_heading and not c.counts_rows)
+            if unlike := [c for c in others if c.positions not in (None, column.positions)]:
+                raise ValueError(
+                    f"{column} and {unlike[0]} of {table.path} each number the samples, in "
+                    "different orders; say which to go by with --id-column"
+                )
             if not is_chosen:
                 warn(f"{column} of {table.path} is taken as each sample's place; {_IN_ORDER}")
             return sorted(range(len(column.cells)), key=column.positions.__getitem__), column

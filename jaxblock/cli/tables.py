@@ -133,6 +133,21 @@ class Table:
                 )
         return found[0]
 
+    def rivals(self, labels: Column, ids: Column | None, classes: int) -> list[Column]:
+        """Other columns that may be the classes, and that would give another accuracy."""
+        is_certain = labels.is_headed(_LABEL_HEADINGS[0])
+
+        def is_rival(column: Column) -> bool:
+            if column in (labels, ids) or column.groups_rows_like(labels):
+                return False
+            if any(map(column.is_headed, _LABEL_HEADINGS[:-1])):
+                return True
+            if is_certain or column.counts_rows or len(cells := set(column.cells)) < 2:
+                return False
+            return all(n is not None and 0 <= n < classes for n in map(whole_number, cells))
+
+        return list(filter(is_rival, self.columns))
+
     @property
     def _headings(self) -> str:
         return f"it has {some([column.heading or column.place + 1 for column in self.columns])}"

@@ -126,6 +126,25 @@ def test_ambiguous_tables_are_refused(command, source, text, message, fix):
         assert RIGHT in command(f"{line} --label-column {fix}")
 
 
+@pytest.mark.parametrize(
+    "heading",
+    ["file,y,digit", "file,category,diagnosis", "file,target,class_id", "file,fold,number"],
+)
+def test_another_column_that_may_hold_the_classes_is_reported(command, heading):
+    write_images("in", [f"{name}.png" for name in STEMS])
+    write("labels.csv", table(heading, "{id}.png,0,{label}"))
+    command(line := "run rgb.tflite in --labels labels.csv")
+    assert "holds them, give --label-column 3" in command.warnings
+    assert RIGHT in command(f"{line} --label-column 3")
+    assert not command.warnings
+
+
+def test_two_columns_that_number_the_samples_differently_are_refused(command):
+    write("labels.csv", "index,id,label\n1,3,1\n4,0,0\n0,4,2\n2,2,2\n3,1,1\n")
+    assert "in different orders" in command("run m.tflite x.npy --labels labels.csv", 2)
+    assert RIGHT in command("run m.tflite x.npy --labels labels.csv --id-column id")
+
+
 def test_the_id_column_can_be_chosen(command):
     write("labels.csv", ",label\n3,1\n0,0\n4,2\n2,2\n1,1\n")
     assert RIGHT in command("run m.tflite x.npy --labels labels.csv --id-column 1")
