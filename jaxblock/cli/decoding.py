@@ -42,7 +42,7 @@ def _misread(image: ImageFile.ImageFile) -> str | None:
         return None
     decoder, _, _, arguments = image.tile[0]
     # libtiff has already put the bytes in the machine's order.
-    if decoder == "libtiff" and arguments[0] in ("I;16BS", "I;32BS", "F;32BF"):
+    if decoder == "libtiff" and arguments and arguments[0] in ("I;16BS", "I;32BS", "F;32BF"):
         return "a compressed big-endian TIFF of floats or signed integers"
     is_deep, is_colour = max(tags.get(_BITS_PER_SAMPLE, (1,))) > 8, len(image.getbands()) > 1
     if decoder == "raw" and is_deep and tags.get(_PLANAR) == _IN_PLANES and is_colour:
