@@ -87,6 +87,7 @@ BUILTIN = dataclasses.replace(
     quantize="even",
     log_softmax="float32",
     sum="away",
+    lone_product=None,
     dequantize="float32",
     requantize="double_up",
     change_sign="double_up",

@@ -97,6 +97,7 @@ REFERENCE = Runtime(
     softmax="double",
     log_softmax="double",
     sum="double",
+    lone_product="single16",
     batch_matmul="double",
     bounds="away",
     quantize="away",

@@ -61,6 +61,7 @@ class Runtime:
         add: A sum or a difference of two tensors.
         mean: From a sum along axes to their mean.
         sum: From a sum along axes to the output.
+        lone_product: A product along axes of length 1. None copies it, whatever the scales.
         batch_matmul: From the sums of a product of two tensors of matrices to the output.
         bounds: Where ties go when a fused activation's bounds are quantized.
         quantize: From floats.
@@ -103,6 +104,7 @@ class Runtime:
     softmax: Literal["double", "float32", "table16"]
     log_softmax: Literal["double", "float32"]
     sum: Literal["double", "away", "float32", "fused"]
+    lone_product: Literal["single16"] | None
     batch_matmul: Requantizing
     bounds: Ties
     quantize: Ties
@@ -226,7 +228,8 @@ class Runtime:
             case ops.Svdf():
                 return "double"
             case ops.ReduceProduct():
-                return "single16"
+                is_lone = node.inputs[0].size == node.output.size
+                return self.lone_product if is_lone else "single16"
             case ops.Elu():
                 return self.elu
             case ops.Gelu() | ops.Exp() | ops.Log():

@@ -58,6 +58,15 @@ def assert_close_and_warned(family, runtime):
         np.testing.assert_allclose(result, values, rtol=0, atol=1e-5 * abs(values).max())
 
 
+@pytest.mark.parametrize("runtime", ["reference", "xnnpack"])
+def test_products_of_one_factor_and_products_that_wrap(runtime):
+    c = Cases("int8", seed=0)
+    x = c.random((1, 30, 32), (0.03, 4))
+    c.op("REDUCE_PROD", [x, c.constant([1])], c.result((30, 32), (0.04, 11)))
+    c.op("REDUCE_PROD", [x, c.constant([3])], c.result((1, 30), (0.04, 11)))
+    assert_matches(c, runtime)
+
+
 def test_the_default_log_softmax_is_within_one():
     c = Cases("int8", seed=0)
     c.op("LOG_SOFTMAX", [c.random((200, 20))], c.result((200, 20), (1 / 16, 127)))

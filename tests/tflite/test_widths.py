@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxblock as jb
+from tests.support import random_integers
 from tests.targets import ALL_CASES
 from tests.tflite import live, width_cases
 from tests.tflite.cases import Cases
@@ -49,6 +50,26 @@ def test_ties_of_32_bit_sums(runtime):
         c.op("CONV_2D", [x, w, bias], c.tensor(shape, np.int16, 4.0), **steps)
         inputs = [c.constant(shape), w, x, bias]
         c.op("TRANSPOSE_CONV", inputs, c.tensor(shape, np.int16, 4.0), **steps)
+    assert_matches(c, runtime)
+
+
+@pytest.mark.parametrize("runtime", ("xnnpack", "reference")[: 1 + ALL_CASES])
+def test_quotients_products_and_indices_of_int16(runtime):
+    def of_all_sizes(shape, scale):
+        values = random_integers(c.rng, (c.batch, *shape), np.int16)
+        values >>= c.rng.integers(0, 15, values.shape, np.int16)
+        return c.feed(np.where(values == 0, np.int16(-32768), values), scale)
+
+    c = Cases("int16", seed=0)
+    a, b = of_all_sizes((60, 1), 3e-4), of_all_sizes((1, 60), 7e-4)
+    for scale in (0.01, 2e-6):
+        c.op("DIV", [a, b], c.result((60, 60), (scale, 0)), **c.activation())
+    x = of_all_sizes((50, 3), 1e-4)
+    c.op("REDUCE_PROD", [x, c.constant([2])], c.result((50,), (1e-5, 0)))
+    w = c.constant(random_integers(c.rng, (3, 7)), 0.01)
+    c.op("BATCH_MATMUL", [x, w], c.result((50, 7), (2e-4, 0)))
+    table = c.constant(random_integers(c.rng, (40_000,), np.int16), 1.0)
+    c.op("GATHER", [table, c.feed(np.int16([[0, 32767], [5, 9]]), 1.0)], c.like(table, (1, 2)))
     assert_matches(c, runtime)
 
 

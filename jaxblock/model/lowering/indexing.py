@@ -30,6 +30,8 @@ class Gather(Step):
 
     def __call__(self, x: jax.Array, indices: jax.Array) -> jax.Array:
         def pick(x: jax.Array, indices: jax.Array) -> jax.Array:
+            if indices.dtype == np.int16:  # The axis may be longer than it can count.
+                indices = indices.astype(np.int32)
             places = [indices] if self.count is None else list(jnp.moveaxis(indices, -1, 0))
             index = (*(slice(None),) * (self.axis - self.batch_dims), *places)
             return jnp.asarray(x).at[index].get(mode="clip", wrap_negative_indices=False)

@@ -19,9 +19,9 @@ from jaxblock.model.lowering.normalizations import AlongRows, below_largest, las
 from jaxblock.model.program import Step, frozen, same_rank
 from jaxblock.ops import int16
 from jaxblock.ops.lookup import look_up
-from jaxblock.quantization import FixedPoint, checks, quantize_multiplier, wide
+from jaxblock.quantization import FixedPoint, checks, quantize_multiplier, transcendental, wide
 from jaxblock.runtimes import Rule
-from pallas_kernels.fixed_point import shift_right_ties_up
+from pallas_kernels.fixed_point import INT32_MAX, shift_right_ties_away, shift_right_ties_up
 
 # A sum brings its terms to a common scale that is this many bits finer.
 _EXTRA_BITS = 15
@@ -78,6 +78,31 @@ class Combine(Step):
             return self.stage(a * b)
         a, b = (term(x << _EXTRA_BITS) for term, x in zip(self.terms, (a, b), strict=True))
         return self.stage(a + self.sign * b)
+
+
+@frozen("multiplier", "shift")
+class Divide(Step):
+    """A product with the divisor's reciprocal, as `pairs.divide` tabulates for bytes."""
+
+    ELEMENTWISE = True
+    multiplier: Any
+    shift: Any
+    zero_points: Pair
+    zero_point: int
+    bounds: Pair
+
+    def __call__(self, *operands: jax.Array) -> jax.Array:
+        top, bottom = _centred(operands, self.zero_points)
+        top, size = jnp.where(bottom < 0, -top, top), jnp.maximum(jnp.abs(bottom), 1)
+        zeros, headroom = lax.clz(size), lax.clz(top ^ (top >> 31)) - 1
+        reciprocal = transcendental.one_over_one_plus((size << zeros) & INT32_MAX)
+        quotient = transcendental.multiply(top << headroom, lax.optimization_barrier(reciprocal))
+        fine = transcendental.multiply(quotient, self.multiplier)
+        count = (self.shift + 31 - zeros + headroom) & 63
+        overshot = (fine >> (count & 31)) + (fine >= 0).astype(np.int32)
+        steps = jnp.where(count > 31, overshot, shift_right_ties_away(fine, count & 31))
+        steps = jnp.where(bottom == 0, jnp.sign(top) << 16, steps)
+        return jnp.clip(steps + self.zero_point, *self.bounds).astype(np.int16)
 
 
 @frozen("below", "above")
@@ -199,6 +224,13 @@ def multiply(op: ops.Multiply, node: Node, rule: Rule) -> Step:
     a, b = node.inputs
     stage = product_stage(a.scale, b.scale, node.output, op.activation, rule)
     return Combine(None, stage, (a.zero_point, b.zero_point))
+
+
+def divide(op: ops.Divide, node: Node, rule: Rule) -> Step:
+    (a, b), y = node.inputs, node.output
+    factor = quantize_multiplier(float(a.scale) / (float(b.scale) * float(y.scale)))
+    bounds = quantized_range(y, op.activation, rule.bounds)
+    return Divide(*factor, (a.zero_point, b.zero_point), y.zero_point, bounds)
 
 
 def prelu(op: ops.Prelu, node: Node, rule: Rule) -> Step:

@@ -146,6 +146,8 @@ def _wide_sums(a: jax.Array, b: jax.Array) -> wide.Wide:
             lambda x, z: qmatmul(x, part, a_zero_point=z, b_zero_point=zero_point), a, 0
         )
 
+    if b.dtype == np.int8:
+        return with_bytes_of_b(b, 0)
     high, low = wide.bytes_of(b)
     upper = wide.multiply(with_bytes_of_b(high, 0), np.int32(256))
     return wide.add(upper, with_bytes_of_b(low, -128))

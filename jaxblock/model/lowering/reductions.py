@@ -168,7 +168,7 @@ class Reduce(Step):
 
 @frozen("multiplier", "shift")
 class ScaledProduct(Reduce):
-    """The running product is scaled after each factor, so their order matters."""
+    """The running product is scaled after each factor, so their order matters. It wraps."""
 
     multiplier: Any
     shift: Any
@@ -176,9 +176,10 @@ class ScaledProduct(Reduce):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         def times(product: jax.Array, factor: jax.Array) -> tuple[jax.Array, None]:
-            exact = wide.multiply(wide.widened(product), factor)
-            return wide.scale(exact, self.multiplier, self.shift), None
+            fine = wide.multiply(wide.multiply(wide.widened(product), factor), short)
+            return wide.word_from(fine, bits) + (wide.word_from(fine, bits - 1) & 1), None
 
+        short, bits = wide.shortened(self.multiplier, self.shift)
         axes, limits = behind_runs(self.operation.axes), np.iinfo(x.dtype)
         shape = ops.reduced(x.shape, axes, self.operation.keep_dims)
         steps = jnp.moveaxis(x.astype(jnp.int32) - self.zero_points[0], axes, range(len(axes)))
@@ -314,6 +315,8 @@ def reduce(op: ops.Reduction, node: Node, rule: Rule) -> Step:
 
 def product(op: ops.ReduceProduct, node: Node, rule: Rule) -> Step:
     (x,), y = node.inputs, node.output
+    if rule.rounding is None:
+        return Reduce(op)
     count = math.prod(x.shape[axis] for axis in op.axes)
     factor = quantize_multiplier(float(x.scale) / float(y.scale) ** (1 / count))
     wide.check_shift(factor[1])
