@@ -25,6 +25,8 @@ def convert(args: argparse.Namespace) -> None:
             f"{source.tag!r} has {source.ndim} dimensions and {target.tag!r} has {target.ndim}; "
             "--from and --to must have as many, unless one only lacks the batch, n"
         )
+    if source.ndim == target.ndim:
+        _check_letters(source, target)
     if path := next(filter(is_archive, (args.input, args.output)), None):
         raise ValueError(f"{path} is an archive; convert takes and writes one .npy or raw buffer")
     buffer = _read(args.input, None if args.dtype is None else _dtype(args.dtype))
@@ -45,6 +47,18 @@ def convert(args: argparse.Namespace) -> None:
     _write(args.output, np.ascontiguousarray(result))
     stored = f"{result.dtype}{list(result.shape)}"
     print(f"{args.output}: {stored}, which is {values.shape} in {target.tag}")
+
+
+def _check_letters(source: Layout, target: Layout) -> None:
+    """Dimensions correspond by their logical places, which must not turn channels into rows."""
+    if "a" in source.letters + target.letters:
+        return
+    for ours, theirs in zip(source.letters, target.letters, strict=True):
+        if ours != theirs and ours in target.letters:
+            raise ValueError(
+                f"{source.tag!r} has the dimensions {source.letters!r} and {target.tag!r} has "
+                f"{target.letters!r}, so {ours} would become {theirs}; use the same letters in both"
+            )
 
 
 def _dtype(name: str) -> np.dtype:

@@ -191,6 +191,7 @@ def test_convert_takes_any_npy_and_flips_the_sign_but_not_of_padding(command):
         ("x.bin y.npy --from a --to a --dtype int16 --flip-sign", "for int8 and uint8"),
         ("x.bin y.npy --from a --to a --dtype bfloat16", "write a raw file"),
         ("x.npy y.npz --from nhwc --to nchw", "y.npz is an archive"),
+        ("x.bin y.npy --from nwc --to hwc --dims 3 18 6", "so c would become h"),
         ("gone.bin y.npy --from a --to a", "gone.bin: No such file"),
     ],
 )
