@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxblock.graph import QUANTIZED, Node, Tensor
 from jaxblock.graph import operations as ops
-from jaxblock.runtimes import int16, refusals
+from jaxblock.runtimes import int16, plain, refusals
 from jaxblock.runtimes.runtime import Runtime, is_overshifted
 
 
@@ -71,6 +71,14 @@ def _doubts(node: Node) -> str | None:
     return None
 
 
+def _plain_doubts(node: Node) -> str | None:
+    match node.operation:
+        case ops.Conv(depthwise=True) if plain.has_int8_weights(node):
+            if node.inputs[1].scales.size < node.output.shape[-1]:
+                return "LiteRT reads a scale for each channel, past the one that the weights have"
+    return None
+
+
 def _reach(x: Tensor) -> int:
     """The most steps that a value lies from the zero point."""
     return max(abs(limit - x.zero_point) for limit in x.limits)
@@ -122,5 +130,6 @@ REFERENCE = Runtime(
     int16_rsqrt="samples32",
     int16_weighted=int16.by_reference,
     doubts=_doubts,
+    plain_doubts=_plain_doubts,
     refuses=refusals.by_kernels,
 )

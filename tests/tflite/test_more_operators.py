@@ -67,6 +67,14 @@ def test_products_of_one_factor_and_products_that_wrap(runtime):
     assert_matches(c, runtime)
 
 
+def test_a_dynamic_range_depthwise_filter_with_one_scale_is_warned_of():
+    c = Cases("int8", seed=0)
+    x, w = c.input((1, 2, 2, 3), np.float32), c.constant(np.ones((1, 1, 1, 3), np.int8), 0.1)
+    c.op("DEPTHWISE_CONV_2D", [x, w], c.like(x), StrideH=1, StrideW=1, DepthMultiplier=1)
+    with pytest.warns(UserWarning, match="reads a scale for each channel"):
+        jb.tflite.load(c.build())
+
+
 def test_the_default_log_softmax_is_within_one():
     c = Cases("int8", seed=0)
     c.op("LOG_SOFTMAX", [c.random((200, 20))], c.result((200, 20), (1 / 16, 127)))
