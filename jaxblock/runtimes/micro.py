@@ -84,7 +84,7 @@ def _obstacle(node: Node) -> str | None:
             return "it has no kernel for the operator"
         case ops.Clamp(bounds) if bounds.high == 1:
             return "it has no kernel for the operator"
-        case ops.Softmax() if x.dtype in BYTES and y.scale != 1 / 256:
+        case ops.Softmax() if y.dtype in BYTES and y.scale != 1 / 256:
             return "its output's scale is not exactly 1/256"
         case ops.Logistic() if x.dtype in BYTES and y.zero_point != y.limits[0]:
             return "its output's zero point is not the least value"

@@ -73,6 +73,16 @@ def test_quotients_products_and_indices_of_int16(runtime):
     assert_matches(c, runtime)
 
 
+@pytest.mark.parametrize("runtime", ("xnnpack", "micro", "reference")[: 2 + ALL_CASES])
+def test_a_keyword_models_wide_scores(runtime):
+    c = Cases("int8", seed=0)
+    for classes, beta in ((2, 1.0), (37, 0.7)):
+        scores = c.tensor((1, 300, classes), np.int16, 2**-16, -32768)
+        c.op("SOFTMAX", [c.random((300, classes))], scores, Beta=beta)
+        c.op("QUANTIZE", [scores], c.tensor((1, 300, classes), np.int32, beta / 2**16, 9))
+    assert_matches(c, runtime)
+
+
 def test_what_the_runtimes_do_not_agree_on_is_refused():
     def refused(cause, add):
         add(c := Cases("int8", seed=0))

@@ -184,6 +184,11 @@ _WIDE = {
     ops.Compare: Lowering(int16.compare, _INT16, _BOOL),
     ops.Softmax: Lowering(int16.softmax, _INT16),
 }
+# For results that are wider than their operands.
+_WIDENING = {
+    ops.Softmax: Lowering(normalizations.wide_softmax, _INT8, _INT16),
+    ops.Quantize: Lowering(conversions.quantize, _INT16, ("int32",)),
+}
 # For floats with int8 weights.
 _DYNAMIC_RANGE = {
     **_each(
@@ -209,7 +214,8 @@ def find(
     operation: type[ops.Operation], sources: Sequence[str], targets: Sequence[str]
 ) -> Lowering | None:
     """The lowering for these dtypes of the operands and weights, and of the outputs."""
-    candidates = (table.get(operation) for table in (LOWERINGS, _PLAIN, _WIDE, _DYNAMIC_RANGE))
+    families = LOWERINGS, _PLAIN, _WIDE, _WIDENING, _DYNAMIC_RANGE
+    candidates = (table.get(operation) for table in families)
     return next((each for each in candidates if each and each.takes(sources, targets)), None)
 
 

@@ -13,7 +13,7 @@ from jaxblock.graph import operations as ops
 from jaxblock.model.lowering import integers
 from jaxblock.model.program import Ints, Step, frozen
 from jaxblock.ops.lookup import look_up
-from jaxblock.quantization import floats, quantize_multiplier, transcendental
+from jaxblock.quantization import checks, floats, quantize_multiplier, transcendental
 from jaxblock.runtimes import Rule
 from pallas_kernels.fixed_point import (
     INT32_MAX,
@@ -92,6 +92,37 @@ class LogSoftmaxInFloat32(AlongRows):
         return (jnp.clip(jnp.rint(steps), -255, 0) + np.iinfo(x.dtype).max).astype(x.dtype)
 
 
+@frozen("exps")
+class WideSoftmax(AlongRows):
+    """From int8 to int16. `exps` has a row for each count of steps below the largest logit."""
+
+    exps: Any
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        shares = self.shares(look_up(self.exps, below_largest(x)))
+        return (jnp.minimum(shares, 2**16 - 1) - 2**15).astype(np.int16)
+
+    def shares(self, exps: jax.Array) -> jax.Array:
+        terms = shift_right_ties_away(exps, jnp.int32(_SUM_BITS))
+        total = jnp.sum(terms, -1, dtype=np.int32, keepdims=True)
+        zeros = lax.clz(total)
+        inverse = transcendental.one_over_one_plus((total << zeros) & INT32_MAX)
+        fine = transcendental.multiply(exps, lax.optimization_barrier(inverse))
+        return shift_right_ties_away(fine, _SUM_BITS + 31 - 16 - zeros)
+
+
+@frozen("exps")
+class WideSoftmaxInFloat32(WideSoftmax):
+    y_scale: float
+
+    def shares(self, exps: jax.Array) -> jax.Array:
+        # The order of a float sum matters, and a reduction leaves it open.
+        columns = jnp.moveaxis(exps, -1, 0)
+        total, _ = lax.scan(lambda a, b: (a + b, None), columns[0], columns[1:], unroll=16)
+        inverse = floats.divide(jnp.ones_like(total), total * np.float32(self.y_scale))
+        return floats.round_ties_away(exps * inverse[..., None]).astype(np.int32)
+
+
 def l2_normalize(op: ops.L2Normalize, node: Node, rule: Rule) -> Step:
     (x,), y = node.inputs, node.output
     _check_output(y, 128, y.limits[0] + 128)
@@ -105,16 +136,39 @@ def log_softmax(op: ops.LogSoftmax, node: Node, rule: Rule) -> Step:
         terms = np.exp(np.float64(-x.scale * np.float32(below))).astype(np.float32)
         return LogSoftmaxInFloat32(last_axis(x), terms, float(x.scale))
 
+    multiplier, shift, reach = _to_differences(x)
+    differences, exps = _exponentials(multiplier, shift, reach)
+    terms = integers.shift_ties_away(exps.astype(np.int64), _SUM_BITS)
+    inverse = quantize_multiplier(2.0 ** (31 + shift) / multiplier)
+    return LogSoftmax(last_axis(x), differences, terms.astype(np.int32), inverse, reach)
+
+
+def wide_softmax(op: ops.Softmax, node: Node, rule: Rule) -> Step:
+    (x,), y, beta = node.inputs, node.output, checks.one_scale("beta", op.beta)
+    if abs(y.scale * 2**16 - 1) > 0.001 or y.zero_point != -(2**15):
+        raise ValueError("from int8 to int16, it needs the scale 1/65536 and the zero point -32768")
+    if rule.rounding == "float32":
+        exps = np.exp(np.float64(-np.minimum(x.scale * beta, 128) * np.arange(256, dtype="f")))
+        return WideSoftmaxInFloat32(last_axis(x), exps.astype(np.float32), float(y.scale))
+    if x.shape[last_axis(x)] >= 2**_SUM_BITS:
+        raise ValueError(f"the runtimes' sum can overflow with {2**_SUM_BITS:,} classes or more")
+    return WideSoftmax(last_axis(x), _exponentials(*_to_differences(x, float(beta)))[1])
+
+
+def _to_differences(x: Tensor, beta: float = 1) -> tuple[int, int, int]:
+    """The multiplier and the shift from steps to Q5, and the most steps that Q5 holds."""
     one = 2 ** (31 - _DIFFERENCE_BITS)
-    multiplier, shift = quantize_multiplier(min(float(x.scale) * one, INT32_MAX))
+    multiplier, shift = map(int, quantize_multiplier(min(float(x.scale) * beta * one, INT32_MAX)))
     if shift >= 0:
         raise ValueError(f"the scale of {x} must be above 2**-26")
-    reach = math.floor(math.ldexp((2**_DIFFERENCE_BITS - 1) * one, int(shift)))
+    return multiplier, shift, math.floor(math.ldexp((2**_DIFFERENCE_BITS - 1) * one, shift))
+
+
+def _exponentials(multiplier: int, shift: int, reach: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each count of steps below the largest logit: that in Q5, and its exponential in Q0."""
+    below = np.arange(256)
     differences = integers.times(-np.minimum(below, reach), multiplier, shift).astype(np.int32)
-    exps = np.asarray(_exp(differences, _DIFFERENCE_BITS), np.int64)
-    terms = np.where(below <= reach, integers.shift_ties_away(exps, _SUM_BITS), 0)
-    inverse = quantize_multiplier(2.0 ** (31 + int(shift)) / int(multiplier))
-    return LogSoftmax(last_axis(x), differences, terms.astype(np.int32), inverse, reach)
+    return differences, np.where(below <= reach, _exp(differences, _DIFFERENCE_BITS), 0)
 
 
 def last_axis(x: Tensor) -> int:
