@@ -15,6 +15,7 @@ _HARD_SWISH_LANES = 32
 # With more, XNNPACK runs a depthwise convolution as a grouped one.
 _MOST_DEPTHWISE_TAPS = 25
 _UNKNOWN = "the rounding of LiteRT's own kernel for Arm is not known, so it may differ by 1"
+_NORMS = "LiteRT's layer norms for Arm round otherwise, and can overflow. x86-64's result is given"
 
 
 def _builtin_declines(node: Node) -> Declined | None:
@@ -31,6 +32,10 @@ def _builtin_declines(node: Node) -> Declined | None:
             return Declined(BUILTIN, _UNKNOWN)
         case ops.Binary() if is_overshifted(node):
             return Declined(BUILTIN, _UNKNOWN if isinstance(node.operation, ops.Subtract) else None)
+        case ops.Lstm(parts=parts) if "norm" in dict(parts):
+            return Declined(BUILTIN, _NORMS)
+        case ops.Lstm(parts=parts) if "projection" in dict(parts):
+            return Declined(BUILTIN, _UNKNOWN)
         case ops.Exp() | ops.Log() | ops.Rsqrt() if x.dtype == "int16":
             return Declined(BUILTIN, _UNKNOWN)
         case _ if int16.is_used(node) or x.dtype == "float16" or x.scales.size > 1:

@@ -9,7 +9,7 @@ import jaxblock as jb
 from tests import reference
 from tests.support import assert_same
 from tests.targets import ALL_CASES
-from tests.tflite import arm_cases, cases, ties
+from tests.tflite import arm_cases, cases, stateful_cases, ties
 from tests.tflite.cases import Cases
 from tests.tflite.test_operators import assert_matches
 
@@ -66,6 +66,8 @@ def test_cmsis_nn_is_micro_and_its_other_build_rounds_once():
         ("cmsis-nn", lambda c: ties.binary(c, "MUL"), "has not been compared"),
         ("micro-single", ties.binary, "single-rounding build is not known"),
         ("xnnpack-arm", lambda c: c.tensors[ties.mean(c).output].update(axis=1), "for Arm"),
+        ("xnnpack-arm", lambda c: stateful_cases.lstm(c, c.random((1, 2)), "norms"), "for Arm"),
+        ("xnnpack-a53", lambda c: stateful_cases.lstm(c, c.random((1, 2)), "projection"), "Arm"),
     ],
 )
 def test_an_unknown_rule_is_warned_of(runtime, add, cause):
