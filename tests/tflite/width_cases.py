@@ -119,7 +119,9 @@ def int16_functions(c, runtime="reference"):
     """Those of a transformer. Its masks give a softmax huge scales."""
     size, sizes = (2**16 + 7,), np.broadcast_to(np.arange(2**15, dtype=np.int16), (c.batch, 2**15))
     # At the last scales, a factor that is worked out in float32 gives some other values.
-    for scale, y_scale in ((_scale(c), _scale(c)), (_scale(c), 3e-3), (0.0001, 0.0001)):
+    scales = (_scale(c), _scale(c)), (_scale(c), 3e-3), (0.0001, 0.0001)
+    # A layer norm's variances are far from zero, which makes the factor more than 2**20.
+    for scale, y_scale in ((1e-4, 2.7e-5), *scales):
         c.op("RSQRT", [c.feed(sizes, scale)], _result(c, (2**15,), y_scale))
     a, b = _random(c, (300, 9)), _random(c, (9,))
     slopes = c.constant(random_integers(c.rng, (9,)), 7e-3, 3)

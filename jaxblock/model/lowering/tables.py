@@ -106,7 +106,7 @@ def inverse_root(op: ops.Rsqrt, node: Node, rule: Rule) -> Step:
     roots = integers.times(1, np.asarray(multipliers), np.asarray(shifts) - _ROOT_BITS)
     real = np.float64 if rule.rounding == "double64" else np.float32
     multiplier, shift = quantize_multiplier(1 / np.float64(np.sqrt(real(x.scale)) * y.scale))
-    if not 0 <= (shift := shift + _ROOT_BITS) <= MAX_SHIFT:
+    if not MIN_SHIFT <= (shift := shift + _ROOT_BITS) <= MAX_SHIFT:
         raise ValueError("its scales make the runtimes shift by a count that int32 does not allow")
     return _step(
         x, saturated(y, np.where(steps > 0, integers.times(roots, multiplier, shift), 2**16))
