@@ -267,6 +267,7 @@ def advance(
         whole, values = _giving(model, wanted, fused)
         return whole.rewritten(whole.calls, (*values, *whole.outputs[len(model.outputs) :]))
 
+    states.check_is_sequence(state)
     arrays = tuple(map(operands.array, inputs))
     runs, name = count_runs(model, arrays), ("step", wanted, fused)
     batch = len(arrays[0])

@@ -25,12 +25,20 @@ def repeated(values: Sequence[Any], wanted: Sequence[jax.ShapeDtypeStruct]) -> S
     return tuple(jnp.resize(x, spec.shape) for x, spec in zip(values, wanted, strict=True))
 
 
-def checked(state: Any, wanted: Sequence[jax.ShapeDtypeStruct], batch: int) -> State:
-    arrays: Any = tuple(map(operands.array, state)) if isinstance(state, tuple | list) else None
-    have, want = ([f"{x.dtype}{list(x.shape)}" for x in xs] for xs in (arrays or (), wanted))
-    if arrays is None or have != want:
+def check_is_sequence(state: Any) -> None:
+    """This comes before the inputs are read, since the likely cause is that the two are swapped."""
+    if not isinstance(state, tuple | list):
         raise ValueError(
-            f"state must be like model.initial_state({batch}), a tuple of {want}, but is "
-            f"{type(state).__name__ if arrays is None else have}"
+            f"state must be like model.initial_state(), a tuple, but is {type(state).__name__}; "
+            "it comes before the inputs"
+        )
+
+
+def checked(state: Any, wanted: Sequence[jax.ShapeDtypeStruct], batch: int) -> State:
+    arrays: Any = tuple(map(operands.array, state))
+    have, want = ([f"{x.dtype}{list(x.shape)}" for x in xs] for xs in (arrays, wanted))
+    if have != want:
+        raise ValueError(
+            f"state must be like model.initial_state({batch}), a tuple of {want}, but is {have}"
         )
     return arrays

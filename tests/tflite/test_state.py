@@ -107,9 +107,11 @@ def test_the_command_carries_a_stream_across_batches(buffered, tmp_path, capsys)
 
 def test_a_wrong_state_is_refused(buffered):
     _, model, x = buffered
-    for state in (model.initial_state(2), model.initial_state(7)[:1], x):
+    for state in (model.initial_state(2), model.initial_state(7)[:1]):
         with pytest.raises(ValueError, match=r"like model.initial_state\(7\).*int8\[7, 2, 4\]"):
             model.step(state, x)
+    with pytest.raises(ValueError, match="it comes before the inputs"):
+        model.step(x, model.initial_state(7))
 
 
 def test_part_of_a_model_keeps_the_variables_that_it_needs(buffered):
