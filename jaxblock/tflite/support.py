@@ -50,7 +50,8 @@ def check(file: Subgraph) -> None:
         if (names := sorted(gap.name for gap in found if gap.kind == kind))
     ]
     if parts:
-        can_convert = any(gap.kind == "dtypes" and "sparse" not in gap.name for gap in found)
+        names = [gap.name for gap in found if gap.kind == "dtypes" and "sparse" not in gap.name]
+        can_convert = any(wide in name for name in names for wide in ("float", "int16", "int64"))
         fix = ". Convert it with full-integer int8 quantization" if can_convert else ""
         if found == {Gap("dtypes", "an input of int64")}:
             fix = ". Turn on jax_enable_x64, as JAX_ENABLE_X64=1 does"

@@ -56,6 +56,16 @@ def test_one_message_lists_all_that_is_missing():
     message = str(caught.value)
     wanted = ["ATAN2 (float16", "UNIQUE", "'MyOp'", "ADD on uint32", "TED on float32 and uint8"]
     assert [message.count(part) for part in wanted] == [1] * len(wanted)
+    assert message.endswith("Convert it with full-integer int8 quantization")
+
+
+def test_conversion_is_not_advised_where_it_would_not_help():
+    b = Builder()
+    x = b.input((1, 4), np.uint32)
+    b.op("ADD", [x, x], b.like(x))
+    with pytest.raises(ValueError, match="ADD on uint32") as caught:
+        jb.tflite.load(b.build())
+    assert "Convert" not in str(caught.value)
 
 
 @pytest.mark.parametrize(
