@@ -188,7 +188,7 @@ def test_a_caller_can_choose_tiles(backend):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"tiles": {"rows": 64}}, "no setting 'rows'; there are m, n, k, team, "),
+        ({"tiles": {"rows": 64}}, "no setting 'rows'; there are m, n, k, consumers, "),
         ({"tiles": {"m": 256, "n": 256}}, r"n=256, but this layer with .*256. allows .32, 64."),
         ({"tiles": (64, 64)}, "must map names to integers"),
         ({"backend": "auto"}, "needs backend='mosaic_gpu' or 'mosaic_mma', not 'auto'"),

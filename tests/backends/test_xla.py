@@ -305,10 +305,18 @@ def test_one_export_holds_each_platforms_dot():
 
 
 @pytest.mark.parametrize("backend", ["xla", "auto"])
-@pytest.mark.parametrize("rows", [32, 2**22], ids=["whole", "in pieces"])
-def test_the_gpus_form_is_under_the_gradient(rows, backend):
+@pytest.mark.parametrize(
+    ("rows", "features", "form"),
+    [
+        (32, 32, "accumulation_type = f32"),
+        (2**22, 40, "accumulation_type = f32"),
+        (2**22, 32, "stablehlo.convolution"),
+    ],
+    ids=["whole", "in pieces", "by cuDNN"],
+)
+def test_the_gpus_form_is_under_the_gradient(rows, features, form, backend):
     def total(scale, a, b):
         return jb.qmatmul(a, b, output=jb.Dequantize(scale), backend=backend).sum()
 
-    a, b = (jax.ShapeDtypeStruct(shape, np.int8) for shape in [(rows, 256), (256, 32)])
-    assert "accumulation_type = f32" in lower_for_gpu(jax.grad(total), np.float32(1), a, b)
+    a, b = (jax.ShapeDtypeStruct(shape, np.int8) for shape in [(rows, 256), (256, features)])
+    assert form in lower_for_gpu(jax.grad(total), np.float32(1), a, b)
