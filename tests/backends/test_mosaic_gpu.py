@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxblock as jb
-from jaxblock.backends.gpu import hopper
+from jaxblock.backends.gpu import device, hopper
 from jaxblock.ops.tables import map_bytes
 from pallas_kernels.geometry import Axis
 from pallas_kernels.gpu import forms
@@ -59,6 +59,8 @@ TILES = [
     (128, 128, 32, 2, 1, False),
     (128, 64, 64, 2, 2, True),
     (64, 128, 64, 2, 1, True),
+    (64, 128, 64, 3, 1, False),
+    (128, 64, 32, 3, 3, True),
 ]
 
 
@@ -75,6 +77,49 @@ def test_tiles_change_no_value(tiles, monkeypatch):
         residual, expected = random_residual(rng, expected, "single")
     layer = functools.partial(jb.qconv, output=stage, residual=residual, **options)
     assert_same(run("mosaic_gpu", layer, x, w), expected)
+
+
+SPLIT = [
+    ((1, 7, 7, 96), (3, 3, 96, 40), {"splits": 3, "k": 64, "m": 64, "n": 32}, True),
+    ((2, 5, 9, 256), (1, 1, 256, 72), {"splits": 8, "k": 32, "m": 64, "n": 64}, False),
+    ((1, 14, 14, 128), (3, 3, 128, 256), {"splits": 2, "k": 64, "m": 128, "n": 64}, True),
+    ((1, 7, 7, 512), (3, 3, 512, 512), {"splits": 6, "k": 128, "m": 64, "n": 32}, False),
+    ((3, 1, 1, 2048), (1, 1, 2048, 1000), {"splits": 4, "k": 128, "m": 64, "n": 128}, False),
+]
+
+
+@pytest.mark.parametrize("case", SPLIT if ON_HOPPER else SPLIT[:2], ids=str)
+def test_splitting_the_steps_among_blocks_changes_no_value(case, monkeypatch):
+    monkeypatch.setattr(device, "cores", lambda *_: H100.cores)
+    rng, (x_shape, w_shape, tiles, adds) = np.random.default_rng(5), case
+    x, w = random_integers(rng, x_shape), random_integers(rng, w_shape)
+    options = {"padding": w_shape[0] // 2, "x_zero_point": -128}
+    options["bias"] = rng.integers(-9999, 9999, w_shape[-1], np.int32)
+    acc = reference.conv(x, w, **options)
+    stage, oracle = stage_and_oracle("FixedPoint", rng.integers(2**30, 2**31, w_shape[-1]), 12, 5)
+    residual, expected = None, oracle(acc)
+    if adds:
+        residual, expected = random_residual(rng, expected, "single")
+    options |= {"output": stage, "residual": residual, "tiles": tiles, "backend": "mosaic_gpu"}
+    assert_same(run("mosaic_gpu", functools.partial(jb.qconv, **options), x, w), expected)
+
+
+def test_a_split_layer_can_be_mapped(monkeypatch):
+    monkeypatch.setattr(device, "cores", lambda *_: H100.cores)
+    rng = np.random.default_rng(6)
+    a, b = random_integers(rng, (3, 5, 256)), random_integers(rng, (3, 256, 32))
+    layer = functools.partial(jb.qmatmul, backend="mosaic_gpu", tiles={"splits": 2, "k": 128})
+    expected = np.stack([reference.matmul(*pair) for pair in zip(a, b, strict=True)])
+    assert_same(run("mosaic_gpu", jax.vmap(layer), a, b), expected)
+
+
+def test_only_a_deep_layer_with_few_tiles_is_split():
+    def splits(batch, channels):
+        layer = tiling.Gemm(batch, (Axis(7, 3, before=1, after=1),) * 2, channels, 512)
+        return forms.choose(layer, 1, True, H100).tiles.splits
+
+    assert splits(1, 512) > 1
+    assert splits(256, 512) == splits(1, 32) == 1
 
 
 FORMS = [

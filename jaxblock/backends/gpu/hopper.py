@@ -25,7 +25,8 @@ def why_not(target: Target, interpret: bool) -> str | None:
 
 def interpreted(tiles: T) -> T:
     """The same tiles for one warpgroup, which unlike several cannot starve the interpreter."""
-    return dataclasses.replace(tiles, consumers=1, team=1)
+    blocks = 1 if tiles.splits > 1 else tiles.blocks
+    return dataclasses.replace(tiles, consumers=1, team=1, blocks=blocks)
 
 
 def _card(target: Target, interpret: bool) -> Card:

@@ -20,7 +20,7 @@ from pallas_kernels import borders
 from pallas_kernels.geometry import Geometry, kernel_shape, out_shape, tap_count
 from pallas_kernels.gpu import tables
 from pallas_kernels.gpu.epilogue import Epilogue, Formula, whole_tiles
-from pallas_kernels.gpu.hopper import memory, operands, pipeline
+from pallas_kernels.gpu.hopper import memory, operands, pipeline, splits
 from pallas_kernels.gpu.hopper.tiles import LEAST_N, Tiles, box_counts
 from pallas_kernels.gpu.indices import divide, repeat, unravel
 from pallas_kernels.gpu.tiles import ALIGNMENT, BAND_FEATURES
@@ -66,7 +66,7 @@ def implicit_gemm(
     counts = box_counts(pixels, tiles.box)
     grid = pl.cdiv(math.prod(counts), tiles.team), pl.cdiv(features, tiles.n)
     taps = depth // tap_count(geometry), *kernel_shape(geometry), pl.cdiv(channels, tiles.k)
-    steps = math.prod(taps)
+    steps = math.prod(taps) // tiles.splits
     if math.prod(grid) <= tiles.blocks:
         tiles = tiles.for_one_turn(steps)
     plan = _Plan(
@@ -125,6 +125,7 @@ def implicit_gemm(
                 ring=pipeline.ring(tiles),
                 preloaded=plgpu.Barrier(num_arrivals=preloads) if preloads else None,
                 residual_loaded=None if residual is None else plgpu.Barrier(num_barriers=results),
+                inbox=splits.scratch(tiles),
             )
         ),
         kernel_name="int8_conv" if geometry else "int8_matmul",
@@ -138,8 +139,8 @@ class _Plan:
 
     Attributes:
         counts: The boxes along the batch and each spatial axis.
-        grid: The items: (teams' worth of boxes, tiles of features).
-        steps: The steps of an item: (planes, *taps, blocks of channels).
+        grid: (teams' worth of boxes, tiles of features). Each is an item for each of its parts.
+        steps: The steps of all those parts: (planes, *taps, blocks of channels).
     """
 
     geometry: Geometry
@@ -153,12 +154,13 @@ class _Plan:
 
     @property
     def items(self) -> int:
-        return math.prod(self.grid)
+        return math.prod(self.grid) * self.tiles.splits
 
     def locate(self, item: jax.Array, member: Any) -> tuple[jax.Array, list[jax.Array], jax.Array]:
         """A consumer's box, which may be one past the last; its first pixel; its first feature."""
         tiles, band = self.tiles, BAND_FEATURES // self.tiles.n
-        item = self.items - 1 - item if tiles.backwards else item
+        item = divide(item, tiles.splits)[0]
+        item = math.prod(self.grid) - 1 - item if tiles.backwards else item
         if tiles.resident or self.grid[1] <= band:
             group, column = divide(item, self.grid[1])
         else:
@@ -196,6 +198,7 @@ class _Scratch(NamedTuple):
     ring: pipeline.Ring
     preloaded: Any
     residual_loaded: Any
+    inbox: splits.Inbox | None
 
 
 def _preload(plan: _Plan, gmem: _Inputs, smem: _Scratch, item: jax.Array) -> None:
@@ -219,8 +222,10 @@ def _fetch(
 ) -> Callable[[jax.Array, jax.Array, Any], None]:
     tiles = plan.tiles
     places = [plan.locate(item, member) for member in range(tiles.team)]
+    first = divide(item, tiles.splits)[1] * (math.prod(plan.steps) // tiles.splits)
 
     def start_copies(step: jax.Array, slot: jax.Array, barrier: Any) -> None:
+        step += first
         _, *tap, block = unravel(step, plan.steps)
         for box, (x_gmem, (_, corner, _)) in enumerate(itertools.product(gmem.x, places)):
             index = _box_index(plan.geometry, tiles, corner, tap, block * tiles.k, plan.channels)
@@ -286,7 +291,7 @@ def _compute_tile(
 
     acc, *others = memory.accumulate(
         [shape] * tiles.x_bytes if smem.ones is None else [shape, (tiles.rows, LEAST_N)],
-        start,
+        None if smem.inbox else start,
         lambda *accs: turn.each_step(functools.partial(multiply, accs)),
         plan.interpret,
     )
@@ -302,8 +307,17 @@ def _compute_tile(
         first_slot += turn.number & 1
         plgpu.barrier_wait(smem.residual_loaded.at[first_slot])
 
-    @pl.when(box < math.prod(plan.counts))
+    stores = box < math.prod(plan.counts)
+    if smem.inbox:
+        part = divide(turn.item, tiles.splits)[1]
+        stores = part == tiles.splits - 1
+        pl.when(~stores)(functools.partial(splits.send, acc, smem.inbox, part, plan.interpret))
+
+    @pl.when(stores)
     def _store() -> None:
+        sums = (
+            splits.total(acc if start is None else acc + start, smem.inbox) if smem.inbox else acc
+        )
         for chunk, at in enumerate(range(0, tiles.n, width)):
             slot = first_slot + chunk % buffers
             where = box, column + at, (tiles.rows, width), plan.interpret
@@ -312,7 +326,7 @@ def _compute_tile(
                 plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
             residual = None if gmem.residual is None else smem.out[1][slot]
             loaded = jax.tree.map(lambda ref, at=where: operands.load(ref, *at), gmem.operands)
-            total: Any = acc[:, at : at + width]
+            total: Any = sums[:, at : at + width]
             if tiles.x_bytes > 1:
                 total = total, others[0][:, at : at + width]
             elif others:

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.gpu.hopper.tiles import Tiles
 from pallas_kernels.gpu.indices import divide, repeat
 
-_BLOCK_AXIS, _WARPGROUP_AXIS = "block", "warpgroup"
+_BLOCK_AXIS, SPLIT_AXIS, _WARPGROUP_AXIS = "block", "split", "warpgroup"
 
 Multiply = Callable[[jax.Array, jax.Array], None]
 
@@ -79,9 +79,11 @@ def launch(
     kernel: Callable[..., None], tiles: Tiles, items: int, interpret: bool, **options: Any
 ) -> Callable[..., Any]:
     """`plgpu.kernel` for a body that calls `run`."""
+    if tiles.cluster > 1:
+        options |= {"cluster": (tiles.cluster,), "cluster_names": (SPLIT_AXIS,)}
     return plgpu.kernel(
         kernel,
-        grid=(min(items, tiles.blocks),),
+        grid=(min(items, tiles.blocks) // tiles.cluster,),
         grid_names=(_BLOCK_AXIS,),
         num_threads=tiles.consumers + (tiles.consumers > 1),
         thread_name=_WARPGROUP_AXIS,
@@ -105,6 +107,8 @@ def ring(tiles: Tiles) -> Ring:
 def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
     """The body of a kernel, whose blocks share out the items."""
     block, warpgroup = lax.axis_index(_BLOCK_AXIS), lax.axis_index(_WARPGROUP_AXIS)
+    if tiles.cluster > 1:
+        block = block * tiles.cluster + lax.axis_index(SPLIT_AXIS)
     blocks, teams = min(items, tiles.blocks), tiles.teams
     turns = divide(items - block + blocks - 1, blocks)[0]
     if tiles.consumers == 1:

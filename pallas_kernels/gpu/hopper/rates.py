@@ -47,6 +47,9 @@ class Rates(NamedTuple):
     # How much of the output stage shows for consumers in step, and at the end of a launch.
     output_in_step: float = 1.1
     last_output: float = 1.4
+    # Split K: launching blocks as a cluster, and a KiB of sums from one block to another.
+    cluster: float = 1200
+    exchanged: float = 30
 
 
 class FusedRates(NamedTuple):

@@ -15,6 +15,8 @@ _MAX_COPY_RANK = 5
 SMEM_BYTES = 225 * 1024  # Of 227 KiB; Pallas keeps the rest for barriers.
 _MAX_STAGES = 12
 _MAX_BARRIERS = 32  # Of one kind, in Pallas.
+_MAX_CLUSTER = 8
+_CLUSTERED_SHARE = 0.85  # A cluster keeps to one group of multiprocessors, so some stay idle.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Tiles:
         x_bytes: 2 if the image is of int16, whose two bytes each have their own boxes and sums.
         backwards: Whether to start at the end, which is what L2 still holds of a large operand
             that the kernel before this one wrote forwards.
+        splits: So many blocks share each tile's steps. Every block then has a single item.
     """
 
     box: tuple[int, ...]
@@ -48,6 +51,7 @@ class Tiles:
     blocks: int
     x_bytes: int = 1
     backwards: bool = False
+    splits: int = 1
 
     @property
     def rows(self) -> int:
@@ -57,7 +61,12 @@ class Tiles:
     def settings(self) -> dict[str, int]:
         """Those from which the rest follow."""
         crew = {"consumers": self.consumers, "team": self.team, "resident": self.resident}
-        return {"m": self.rows, "n": self.n, "k": self.k, **crew}
+        return {"m": self.rows, "n": self.n, "k": self.k, **crew, "splits": self.splits}
+
+    @property
+    def cluster(self) -> int:
+        """The blocks that are launched together."""
+        return min(self.splits, self.blocks)
 
     @property
     def teams(self) -> int:
@@ -96,7 +105,13 @@ class Tiles:
         chunk = self.rows * self.store_columns(gemm.itemsize) * gemm.itemsize
         weights = gemm.steps(self.k) * self.n * self.k if self.resident else 0
         weights += gemm.sums_patches * 2 * LEAST_N * 128
-        return self.consumers * self.store_buffers(gemm.itemsize, gemm.residual) * chunk + weights
+        results = self.consumers * self.store_buffers(gemm.itemsize, gemm.residual) * chunk
+        return results + weights + self.exchanged_bytes
+
+    @property
+    def exchanged_bytes(self) -> int:
+        """The sums that the last block of a split tile gets from the others."""
+        return (self.splits - 1) * self.rows * self.n * 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,12 +157,23 @@ def candidates(gemm: Gemm, cores: int) -> Iterator[Tiles]:
         ):
             continue
         blocks = cores - cores % columns if resident else cores
-        tiles = Tiles(
-            best_box(gemm.pixels, rows), n, k, 0, consumers, team, resident, blocks, gemm.x_bytes
-        )
-        fitting = (SMEM_BYTES - tiles.fixed_bytes(gemm)) // tiles.stage_bytes
-        if (stages := min(fitting, tiles.most_stages)) >= 3:
-            yield dataclasses.replace(tiles, stages=stages, backwards=gemm.narrows)
+        box = best_box(gemm.pixels, rows)
+        whole = Tiles(box, n, k, 0, consumers, team, resident, blocks, gemm.x_bytes, gemm.narrows)
+        for tiles in (whole, *_split(whole, gemm)):
+            fitting = (SMEM_BYTES - tiles.fixed_bytes(gemm)) // tiles.stage_bytes
+            if (stages := min(fitting, tiles.most_stages)) >= 3:
+                yield dataclasses.replace(tiles, stages=stages)
+
+
+def _split(tiles: Tiles, gemm: Gemm) -> Iterator[Tiles]:
+    """The same with its steps shared out evenly, among blocks that would be idle."""
+    has_one_sum = not gemm.sums_patches and gemm.x_bytes == 1
+    if has_one_sum and (tiles.consumers, tiles.team, tiles.resident) == (2, 1, False):
+        count = math.prod(box_counts(gemm.pixels, tiles.box)) * -(-gemm.features // tiles.n)
+        most = min(_MAX_CLUSTER, int(_CLUSTERED_SHARE * tiles.blocks) // count)
+        for splits in range(2, most + 1):
+            if gemm.steps(tiles.k) % splits == 0:
+                yield dataclasses.replace(tiles, splits=splits)
 
 
 @functools.cache
@@ -160,7 +186,7 @@ def best_box(pixels: tuple[int, ...], rows: int) -> tuple[int, ...]:
 
 def cycles(tiles: Tiles, gemm: Gemm, rates: Rates = RATES) -> float:
     """A model of a launch's time, which is that of its busiest multiprocessor."""
-    rows, steps = tiles.boxes * tiles.rows, gemm.steps(tiles.k)
+    rows, steps = tiles.boxes * tiles.rows, gemm.steps(tiles.k) // tiles.splits
     # Patch sums take an instruction of their own, whose time goes to reading the image again.
     n = tiles.n + 32 * gemm.sums_patches
     multiply = rows * n * tiles.k / 4096
@@ -178,7 +204,7 @@ def cycles(tiles: Tiles, gemm: Gemm, rates: Rates = RATES) -> float:
     step = slowest(rates.tensor * multiply, shared, fetch, from_l2, issue, wait)
     main = steps * step
     if gemm.channels % tiles.k and not tiles.resident:  # Copies that overhang their rows are slow.
-        main += rates.overhang * gemm.steps(gemm.channels) * tiles.n
+        main += rates.overhang * gemm.steps(gemm.channels) * tiles.n / tiles.splits
 
     output = output_cycles(tiles.rows * tiles.x_bytes**2, tiles.n, gemm.residual, rates)
     columns = tiles.store_columns(gemm.itemsize)
@@ -190,6 +216,7 @@ def cycles(tiles: Tiles, gemm: Gemm, rates: Rates = RATES) -> float:
     waves = -(-groups * -(-gemm.features // tiles.n) // tiles.blocks)
     moved = gemm.moved_bytes / 1024 * rates.memory
     start = rates.launch + tiles.resident * steps * tiles.n * tiles.k / 1024 * rates.preload
+    start += (tiles.splits > 1) * rates.cluster + tiles.exchanged_bytes / 1024 * rates.exchanged
     return start + slowest(main + rates.last_output * output + (waves - 1) * item, moved)
 
 
