@@ -2,6 +2,7 @@
 
 The producer runs through a block's items of work and their steps, filling a ring of stages. It
 does not pause between items, so the next item's operands arrive during this one's output stage.
+Its warps share out the stages, since starting a small step's copies takes longer than they do.
 Items go to the teams of consumers in turn (see `Tiles.team`).
 """
 
@@ -21,6 +22,7 @@ _BLOCK_AXIS, SPLIT_AXIS, _WARPGROUP_AXIS = "block", "split", "warpgroup"
 
 Multiply = Callable[[jax.Array, jax.Array], None]
 
+_WARPS = 4  # Of the producer.
 # For each count of consumers, the registers of the producer and those of each consumer.
 _REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
 
@@ -117,17 +119,27 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
     def slot_of(turn: jax.Array, step: jax.Array | int) -> jax.Array:
         return divide(turn * steps + step, tiles.stages)[1]
 
-    def produce(turn: jax.Array) -> None:
-        start_copies = work.fetch(block + turn * blocks)
-        first_barrier = divide(turn, teams)[1] * tiles.stages
+    def produce(warp: jax.Array) -> None:
+        def if_own(slot: jax.Array) -> Any:
+            return pl.when(divide(slot, _WARPS)[1] == warp)
 
-        @repeat(steps)
-        def _(step: jax.Array) -> None:
-            slot = slot_of(turn, step)
-            pl.when(turn * steps + step >= tiles.stages)(
-                lambda: plgpu.barrier_wait(ring.empty.at[slot])
-            )
-            start_copies(step, slot, ring.full.at[first_barrier + slot])
+        @repeat(turns)
+        def _(turn: jax.Array) -> None:
+            start_copies = work.fetch(block + turn * blocks)
+            first_barrier = divide(turn, teams)[1] * tiles.stages
+
+            @repeat(steps)
+            def _(step: jax.Array) -> None:
+                @if_own(slot := slot_of(turn, step))
+                def _() -> None:
+                    pl.when(turn * steps + step >= tiles.stages)(
+                        lambda: plgpu.barrier_wait(ring.empty.at[slot])
+                    )
+                    start_copies(step, slot, ring.full.at[first_barrier + slot])
+
+        # Barriers must end with no phase unseen.
+        used = jnp.minimum(turns * steps, tiles.stages)
+        repeat(used)(lambda slot: if_own(slot)(lambda: plgpu.barrier_wait(ring.empty.at[slot])))
 
     team, member = divide(warpgroup, tiles.team)
 
@@ -155,10 +167,7 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
     def _producer() -> None:
         plgpu.set_max_registers(_REGISTERS[tiles.consumers][0], action="decrease")
         work.preload(block)
-        repeat(turns)(produce)
-        # Barriers must end with no phase unseen.
-        used = jnp.minimum(turns * steps, tiles.stages)
-        repeat(used)(lambda slot: plgpu.barrier_wait(ring.empty.at[slot]))
+        plgpu.warp_map(produce)
 
     @pl.when(warpgroup < tiles.consumers)
     def _consumer() -> None:
