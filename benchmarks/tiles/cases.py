@@ -91,9 +91,14 @@ def fitted() -> list[Case]:
         pools = rng.random() < 0.6
         return stem()._replace(window=pick(((3, 2), (2, 2))) if pools else (3, 1), pools=pools)
 
+    def with_few_tiles() -> Case:
+        kernel, batch, side = pick((1, 3)), pick((1, 1, 2, 4)), pick(_SIDES[:6])
+        channels = pick((384, 768, 1536, 3072) if kernel == 1 else (96, 192, 384, 640))
+        return Case(Layer(batch, channels, pick((96, 192, 384, 640)), side, kernel))
+
     counts = {pointwise: 36, spatial: 16, stem: 3, chain: 9, expansion: 12, filtered_stem: 4}
     drawn = [case for make, count in counts.items() for case in _of_fair_size(make, count)]
-    return [*map(Case, large_matmuls(8, seed=0)), *drawn]
+    return [*map(Case, large_matmuls(12, seed=0)), *drawn, *(with_few_tiles() for _ in range(14))]
 
 
 def held_out() -> list[Case]:
@@ -103,7 +108,9 @@ def held_out() -> list[Case]:
     ends = (64, 64, 64), (64, 64, 0), (64, 0, 64), (64, 0, 128), (128, 0, 128)
     resnet += [Case(Layer(256, n, 4 * n, 3584 // n), True, a, b) for n, a, b in ends]
     resnet += [Case(Layer(n, 3, 64, 224, 7, 2), window=(3, 2), pools=True) for n in (256, 1)]
-    resnet += [Case(Layer(1, 512, 512, 7, 3)), Case(Layer(1, 64, 256, 56), True, 0, 64)]
+    resnet += [Case(Layer(1, n, n, 3584 // n, 3)) for n in (128, 256, 512)]
+    resnet += [Case(Layer(1, 4 * n, n, 3584 // n)) for n in (256, 512)]
+    resnet += [Case(Layer(1, 64, 256, 56), True, 0, 64)]
     blocks = (16, 112, 2), (24, 56, 1), (24, 56, 2), (32, 28, 1), (64, 14, 1), (96, 14, 1)
     mobile = [Case(Layer(256, n, 6 * n, side), window=(3, stride)) for n, side, stride in blocks]
     mobile += [Case(Layer(256, 6 * n, n, side), True) for n, side, _ in blocks[1::2]]

@@ -39,7 +39,7 @@ def contenders(case: Case) -> list[Choice]:
     found, count = [], _CONTENDERS[case.kernel]
     for choice in choices.ranked(case):
         form, tiles = choice
-        crew, shape = (tiles.consumers, tiles.team), (form, tiles.rows, tiles.n)
+        crew, shape = (tiles.consumers, tiles.team, tiles.splits), (form, tiles.rows, tiles.n)
         variant = crew, shape, tiles.resident, *map(choice.settings.get, ("strip", "buffers"))
         if seen[crew] < 3 and seen[shape] < 4 and not seen[variant]:
             seen.update([crew, shape, variant])

@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import borders
 from pallas_kernels.geometry import Geometry, kernel_shape, out_shape, tap_count
 from pallas_kernels.gpu import tables
-from pallas_kernels.gpu.epilogue import Epilogue, Formula, whole_tiles
+from pallas_kernels.gpu.epilogue import WORDS, Epilogue, Formula, whole_tiles
 from pallas_kernels.gpu.hopper import memory, operands, pipeline, splits
 from pallas_kernels.gpu.hopper.tiles import LEAST_N, Tiles, box_counts
 from pallas_kernels.gpu.indices import divide, repeat, unravel
@@ -76,6 +76,7 @@ def implicit_gemm(
         counts,
         grid,
         steps=taps,
+        holds=tiles.holds_operands(itemsize),
         bias_is_table=bias is not None and bias.ndim == 2,
         interpret=interpret,
     )
@@ -141,6 +142,7 @@ class _Plan:
         counts: The boxes along the batch and each spatial axis.
         grid: (teams' worth of boxes, tiles of features). Each is an item for each of its parts.
         steps: The steps of all those parts: (planes, *taps, blocks of channels).
+        holds: See `Tiles.holds_operands`.
     """
 
     geometry: Geometry
@@ -149,6 +151,7 @@ class _Plan:
     counts: tuple[int, ...]
     grid: tuple[int, int]
     steps: tuple[int, ...]
+    holds: bool
     bias_is_table: bool
     interpret: bool
 
@@ -247,13 +250,23 @@ def _load_weights(
 
 def _prepare(
     plan: _Plan, gmem: _Inputs, smem: _Scratch, item: jax.Array, consumer: Any, member: Any
-) -> None:
+) -> Any:
+    """Gives the operands that the consumer keeps for all its tiles, with None for the others."""
+
+    def held(ref: Any) -> Any:
+        if not (plan.holds and ref.shape[1:] == (WORDS,)):
+            return None
+        column, shape = plan.locate(item, member)[2], (plan.tiles.rows, plan.tiles.n)
+        return operands.load(ref, None, column, shape, plan.interpret)
+
+    kept = jax.tree.map(held, gmem.operands)
     if gmem.residual is not None:
         _load_residual(plan, gmem, smem, item, member, 2 * consumer)
     if gmem.table is not None:  # Each consumer writes all of it, so neither waits for the other.
         tables.copy(gmem.table, smem.table, 1, plan.interpret)
     if smem.preloaded is not None:
         plgpu.barrier_wait(smem.preloaded)
+    return kept
 
 
 def _load_residual(
@@ -325,7 +338,11 @@ def _compute_tile(
                 # Waiting here, and not just before the stores, lets those mix with the arithmetic.
                 plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
             residual = None if gmem.residual is None else smem.out[1][slot]
-            loaded = jax.tree.map(lambda ref, at=where: operands.load(ref, *at), gmem.operands)
+
+            def load(ref: Any, held: Any, where: Any = where) -> Any:
+                return held or operands.load(ref, *where)
+
+            loaded = jax.tree.map(load, gmem.operands, turn.held)
             total: Any = sums[:, at : at + width]
             if tiles.x_bytes > 1:
                 total = total, others[0][:, at : at + width]

@@ -6,6 +6,7 @@ Its warps share out the stages, since starting a small step's copies takes longe
 Items go to the teams of consumers in turn (see `Tiles.team`).
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -50,6 +51,7 @@ class Turn(NamedTuple):
         each_step: Takes a function (step, slot) that issues one step's wgmma, and runs all the
             steps. Given `(first, count)` too it runs only those, which it numbers from 0. Such
             calls must cover the steps in order.
+        held: What `Work.prepare` returned.
     """
 
     item: jax.Array
@@ -58,6 +60,7 @@ class Turn(NamedTuple):
     consumer: jax.Array
     member: jax.Array
     each_step: Callable[..., None]
+    held: Any
 
 
 class Work(NamedTuple):
@@ -67,13 +70,13 @@ class Work(NamedTuple):
         preload: Runs first in the producer, given the block's first item.
         fetch: Given an item, a function (step, slot, barrier) that starts a stage's copies.
         prepare: Runs first in each consumer, given (its first item, its place, its place in its
-            team). The item may be past the last.
+            team). The item may be past the last. What it returns stays in registers.
         compute: Finishes one tile.
     """
 
     preload: Callable[[jax.Array], None]
     fetch: Callable[[jax.Array], Callable[[jax.Array, jax.Array, Any], None]]
-    prepare: Callable[[jax.Array, jax.Array, jax.Array], None]
+    prepare: Callable[[jax.Array, jax.Array, jax.Array], Any]
     compute: Callable[[Turn], None]
 
 
@@ -143,7 +146,7 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
 
     team, member = divide(warpgroup, tiles.team)
 
-    def consume(own_turn: jax.Array) -> None:
+    def consume(held: Any, own_turn: jax.Array) -> None:
         turn = own_turn * teams + team
 
         def each_step(multiply: Multiply, first: Any = 0, count: int = steps) -> None:
@@ -161,7 +164,8 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
             plgpu.barrier_arrive(ring.empty.at[slot_of(turn, first + count - 1)])
 
         item = block + turn * blocks
-        work.compute(Turn(item, item + teams * blocks, own_turn, warpgroup, member, each_step))
+        following = item + teams * blocks
+        work.compute(Turn(item, following, own_turn, warpgroup, member, each_step, held))
 
     @pl.when(warpgroup == tiles.consumers)
     def _producer() -> None:
@@ -172,8 +176,8 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
     @pl.when(warpgroup < tiles.consumers)
     def _consumer() -> None:
         plgpu.set_max_registers(_REGISTERS[tiles.consumers][1], action="increase")
-        work.prepare(block + team * blocks, warpgroup, member)
-        repeat(divide(turns - team + teams - 1, teams)[0])(consume)
+        held = work.prepare(block + team * blocks, warpgroup, member)
+        repeat(divide(turns - team + teams - 1, teams)[0])(functools.partial(consume, held))
         # A launch does not end before its copies do, so only shared memory has to outlast them.
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -188,7 +192,7 @@ def _run_alone(
     """
     zero = jnp.int32(0)
     work.preload(block)
-    work.prepare(block, zero, zero)
+    held = work.prepare(block, zero, zero)
 
     @repeat(turns)
     def _(turn: jax.Array) -> None:
@@ -203,6 +207,6 @@ def _run_alone(
                 multiply(step, zero)
                 plgpu.wgmma_wait(0)
 
-        work.compute(Turn(item, item + blocks, turn, zero, zero, each_step))
+        work.compute(Turn(item, item + blocks, turn, zero, zero, each_step, held))
 
     plgpu.wait_smem_to_gmem(0)

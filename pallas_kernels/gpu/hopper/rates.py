@@ -40,6 +40,7 @@ class Rates(NamedTuple):
     residual: float = 17
     feature: float = 4
     tile: float = 220
+    held: float = 0.3  # The share of a feature's time that is left if registers keep its operands.
     # How much of the multiplies and of the output stage shows, for 2 or 3 consumers in turns.
     multiply_in_turns: float = 0.68
     output_of_two: float = 0.59

@@ -96,6 +96,12 @@ class Tiles:
         """Results leave in chunks this wide, because a swizzled row has at most 128 bytes."""
         return min(self.n, 128 // itemsize)
 
+    def holds_operands(self, itemsize: int) -> bool:
+        """Whether registers have room for the four words of each feature, from tile to tile."""
+        words = (self.rows * self.x_bytes + THREADS) * self.n
+        fits = words <= most_accumulators(max(self.consumers, 2))
+        return self.resident and fits and self.n == self.store_columns(itemsize)
+
     def store_buffers(self, itemsize: int, residual: bool) -> int:
         """A consumer fills a second buffer while the first is copied out."""
         return 2 if residual else min(2, self.n // self.store_columns(itemsize))
@@ -207,6 +213,7 @@ def cycles(tiles: Tiles, gemm: Gemm, rates: Rates = RATES) -> float:
         main += rates.overhang * gemm.steps(gemm.channels) * tiles.n / tiles.splits
 
     output = output_cycles(tiles.rows * tiles.x_bytes**2, tiles.n, gemm.residual, rates)
+    output -= tiles.holds_operands(gemm.itemsize) * tiles.n * rates.feature * (1 - rates.held)
     columns = tiles.store_columns(gemm.itemsize)
     stores = tiles.team * tiles.rows * tiles.n / columns * (1 + gemm.residual) * rates.result_row
     stores *= 1 + rates.unaligned * bool(gemm.features * gemm.itemsize % 64)
