@@ -203,7 +203,7 @@ def cycles(tiles: Tiles, gemm: Gemm, rates: Rates = RATES) -> float:
     fetch = rows * rates.image_row + weight_rows * rates.weight_row
     fetch *= 1 + rates.straddling * bool(gemm.channels % min(tiles.k, 64))
     # Large weights strain L2.
-    strain = min(gemm.steps(1) * gemm.features / 2**24, 1)
+    strain = min(gemm.steps(1) * gemm.features / 2**20 / rates.large, 1)
     from_l2 = tiles.stage_bytes * (rates.fetched + strain * rates.large_weights) / 1024
     issue = rates.copy * (tiles.boxes + (not tiles.resident)) + rates.step
     wait = rates.latency / (tiles.stages - 1)
@@ -213,7 +213,8 @@ def cycles(tiles: Tiles, gemm: Gemm, rates: Rates = RATES) -> float:
         main += rates.overhang * gemm.steps(gemm.channels) * tiles.n / tiles.splits
 
     output = output_cycles(tiles.rows * tiles.x_bytes**2, tiles.n, gemm.residual, rates)
-    output -= tiles.holds_operands(gemm.itemsize) * tiles.n * rates.feature * (1 - rates.held)
+    if tiles.holds_operands(gemm.itemsize) and not gemm.residual:  # Its wait would hide the loads.
+        output -= tiles.n * rates.feature * (1 - rates.held)
     columns = tiles.store_columns(gemm.itemsize)
     stores = tiles.team * tiles.rows * tiles.n / columns * (1 + gemm.residual) * rates.result_row
     stores *= 1 + rates.unaligned * bool(gemm.features * gemm.itemsize % 64)
