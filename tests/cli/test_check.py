@@ -1,5 +1,6 @@
 import itertools
 
+import jax
 import numpy as np
 import pytest
 
@@ -49,6 +50,17 @@ def test_a_kernel_that_does_not_compile_fails_and_the_rest_go_on(command, monkey
     monkeypatch.setattr(check, "jax", type("Jax", (), {**vars(check.jax), "jit": refuse}))
     printed = command("check", status=1)
     assert printed.count("on xla: RuntimeError: ptxas failed") == 2
+
+
+def test_a_device_that_a_kernel_has_crashed_still_gets_its_verdict(command, monkeypatch):
+    def crashed(_):
+        raise jax.errors.JaxRuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
+
+    only(monkeypatch, lambda case: case)
+    monkeypatch.setattr(check, "jax", type("Jax", (), {**vars(jax), "device_put": crashed}))
+    *_, fault, verdict = command("check", status=1).splitlines()
+    assert fault == "matmul, on xla: JaxRuntimeError: CUDA_ERROR_ILLEGAL_ADDRESS"
+    assert verdict.startswith("FAILED: ")
 
 
 @pytest.mark.parametrize("kind", [ValueError, NotImplementedError])

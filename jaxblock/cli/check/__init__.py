@@ -47,18 +47,18 @@ def check(args: argparse.Namespace) -> int:
 
 def _outcome(case: Case, backend: str) -> tuple[str, str | None]:
     """A word for the table, and what is wrong."""
-    arrays: Any = jax.device_put(case.arrays)
-    # On one device of several, kernels are chosen only if it is certain that nothing is sharded.
-    with choice.use_backend(backend), target.certain_from(arrays):
-        try:
+    try:
+        arrays: Any = jax.device_put(case.arrays)  # After a kernel's crash, this fails too.
+        # On one device of several, kernels are chosen only if nothing can be sharded.
+        with choice.use_backend(backend), target.certain_from(arrays):
             plans = choice.explain(case.function, *jax.eval_shape(lambda: arrays))
             if all(plan.backend != backend for plan in plans):
                 return _DECLINED, None
             y = np.asarray(jax.jit(case.function)(*arrays))
-        except Exception as error:  # Whatever a compiler raises, the other cases still tell more.
-            if str(error).startswith(f"backend {backend!r} cannot run "):
-                return _DECLINED, None
-            return "FAILS", f"{type(error).__name__}: {str(error)[:500]}"
+    except Exception as error:  # Whatever a compiler raises, the other cases still tell more.
+        if str(error).startswith(f"backend {backend!r} cannot run "):
+            return _DECLINED, None
+        return "FAILS", f"{type(error).__name__}: {str(error)[:500]}"
     expected = case.expected
     if (y.dtype, y.shape) != (expected.dtype, expected.shape):
         return "DIFFERS", f"{y.dtype}{list(y.shape)} for {expected.dtype}{list(expected.shape)}"
