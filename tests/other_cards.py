@@ -39,12 +39,14 @@ gpu_device_info {{
 # Layers that fill a card take the largest tiles: (side, channels, features, taps, adds a residual).
 LARGE = [(14, 256, 256, 3, False), (56, 64, 64, 3, False), (56, 64, 256, 1, True)]
 LARGE += [(7, 512, 2048, 1, True), (56, 24, 144, 1, False), (4, 4096, 4096, 1, False)]
+# And the tallest strips: (side, channels, taps, the weights' zero point).
+DEPTHWISE = [(14, 384, 3, 0), (14, 672, 5, 0), (56, 96, 7, 0), (28, 240, 5, 9)]
 
 
 def calls():
     rng = np.random.default_rng(0)
     for case in cases(rng):
-        if case.name != "grouped":
+        if case.name != "grouped" and case.backend is None:
             yield case.name, case.function, case.arrays
     for side, channels, features, taps, adds in LARGE:
         stage = jb.FixedPoint(rng.integers(2**30, 2**31, features), 11, 3)
@@ -52,11 +54,18 @@ def calls():
         shapes += [(256, side, side, features)] * adds
         arrays = [jax.ShapeDtypeStruct(shape, np.int8) for shape in shapes]
         yield f"{shapes[0]} x {shapes[1]}", functools.partial(layer, stage), arrays
+    for side, channels, taps, zero_point in DEPTHWISE:
+        stage = jb.FixedPoint(rng.integers(2**30, 2**31, channels), 9, 3)
+        shapes = [(256, side, side, channels), (taps, taps, 1, channels)]
+        arrays = [jax.ShapeDtypeStruct(shape, np.int8) for shape in shapes]
+        function = functools.partial(layer, stage, groups=channels, w_zero_point=zero_point)
+        yield f"{shapes[0]} x {shapes[1]}", function, arrays
 
 
-def layer(stage, x, w, b=None):
+def layer(stage, x, w, b=None, **options):
     residual = None if b is None else jb.Residual(b, a_scale=0.3, b_scale=0.2, y_scale=0.4)
-    return jb.qconv(x, w, padding="SAME", x_zero_point=-128, output=stage, residual=residual)
+    options |= {"padding": "SAME", "x_zero_point": -128}
+    return jb.qconv(x, w, output=stage, residual=residual, **options)
 
 
 def compile_for(capability, function, arrays):

@@ -26,7 +26,7 @@ def check(args: argparse.Namespace) -> int:
     for name in (name for name in reasons if name not in names):
         print(f"    not {name}: {reasons[name]}")
 
-    every = list(cases(np.random.default_rng(args.seed)))
+    every = [c for c in cases(np.random.default_rng(args.seed)) if c.backend in (None, *names)]
     width, faults, count = max(len(case.name) for case in every), [], 0
 
     def row(first: str, cells: list[str]) -> None:
@@ -47,17 +47,19 @@ def check(args: argparse.Namespace) -> int:
 
 def _outcome(case: Case, backend: str) -> tuple[str, str | None]:
     """A word for the table, and what is wrong."""
+    if case.backend not in (None, backend):
+        return _DECLINED, None
     try:
         arrays: Any = jax.device_put(case.arrays)  # After a kernel's crash, this fails too.
         # On one device of several, kernels are chosen only if nothing can be sharded.
         with choice.use_backend(backend), target.certain_from(arrays):
             plans = choice.explain(case.function, *jax.eval_shape(lambda: arrays))
             if all(plan.backend != backend for plan in plans):
-                return _DECLINED, None
+                return _declined(case, str(plans))
             y = np.asarray(jax.jit(case.function)(*arrays))
     except Exception as error:  # Whatever a compiler raises, the other cases still tell more.
         if str(error).startswith(f"backend {backend!r} cannot run "):
-            return _DECLINED, None
+            return _declined(case, str(error))
         return "FAILS", f"{type(error).__name__}: {str(error)[:500]}"
     expected = case.expected
     if (y.dtype, y.shape) != (expected.dtype, expected.shape):
@@ -66,3 +68,8 @@ def _outcome(case: Case, backend: str) -> tuple[str, str | None]:
         first = f"{y[wrong][0]} for {expected[wrong][0]} at {np.argwhere(wrong)[0].tolist()}"
         return "DIFFERS", f"{wrong.sum():,} of {y.size:,} values differ, first {first}"
     return _EQUAL, None
+
+
+def _declined(case: Case, reason: str) -> tuple[str, str | None]:
+    """A case that is meant for one backend would otherwise pass without having run."""
+    return ("FAILS", reason) if case.backend else (_DECLINED, None)
