@@ -6,10 +6,20 @@ import pytest
 
 import jaxblock as jb
 from pallas_kernels.gpu import tiles as tiling
+from tests import reference
 from tests.ops.test_conv import check
 from tests.ops.test_residual import drawn
-from tests.support import STAGE_KINDS, assert_same
-from tests.targets import GPU, ON_HOPPER, lower_for_gpu, needs_gpu_kernels, run, sample
+from tests.support import STAGE_KINDS, assert_same, random_integers
+from tests.targets import (
+    GPU,
+    IS_REAL,
+    ON_HOPPER,
+    lower_for_gpu,
+    needs_gpu_kernels,
+    run,
+    sample,
+    sampled,
+)
 
 pytestmark = needs_gpu_kernels
 
@@ -35,6 +45,35 @@ def test_drawn_layers_in_strips_of_any_height(seed, monkeypatch):
         padding=padding.tolist(),
         groups=channels,
     )
+
+
+# The filter, the image's height, the rows of a strip, the stride, and the weights' zero point.
+# Between them, an instruction takes each number of taps from one to four.
+LARGE = [
+    ((5, 5), 17, 14, 1, 0),
+    ((3, 3), 14, 14, 1, 0),
+    ((2, 7), 12, 11, 1, 0),
+    ((5, 5), 13, 7, 1, 127),
+    ((7, 7), 15, 6, 1, 0),
+    ((7, 7), 9, 2, 2, -128),
+    ((11, 1), 30, 13, 1, 0),
+    ((1, 6), 9, 9, 1, 0),
+    ((3, 3), 10, 8, 1, -128),
+]
+
+
+@pytest.mark.parametrize("case", LARGE if IS_REAL[GPU] else sampled(LARGE, 3), ids=str)
+def test_large_filters_and_tall_strips(case, monkeypatch):
+    kernel, height, rows, stride, w_zero_point = case
+    rng, asked = np.random.default_rng(height), []
+    monkeypatch.setattr(tiling, "strip_rows", lambda *_: asked.append(1) or rows)
+    x, w = random_integers(rng, (2, height, 6, 12)), random_integers(rng, (*kernel, 1, 12))
+    w[..., 0], w[..., 5] = -128, 127
+    options = {"strides": stride, "padding": "SAME", "groups": 12}
+    options |= {"x_zero_point": -77, "w_zero_point": w_zero_point}
+    y = run(GPU, lambda x, w: jb.qconv(x, w, **options), x, w)
+    assert asked
+    assert_same(y, reference.conv(x, w, **options))
 
 
 def test_a_residual_is_added_afterwards():

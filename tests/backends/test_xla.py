@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxblock as jb
-from jaxblock.backends import facts, problems, target
+from jaxblock.backends import facts, problems, target, weights
 from jaxblock.backends.xla import contraction, cudnn, products
 from jaxblock.backends.xla import rounding as twin
 from pallas_kernels.geometry import Axis
@@ -60,6 +60,32 @@ def test_cudnns_form_is_exact_at_the_extremes(case):
     assert cudnn.takes(len(x), geometry, channels, features, groups)
     y = jax.jit(cudnn.convolve, static_argnums=(2, 3))(x, w, geometry, groups)
     assert_same(y, reference.conv(x, w, strides=stride, groups=groups))
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "given"),
+    [
+        ((1, 15, 41, 16), (8, 8, 16, 16), (8, 3, 64, 64)),
+        ((1, 32, 32, 1024), (1, 1, 1024, 16), (1, 1, 1024, 16)),
+    ],
+    ids=["widened", "1x1"],
+)
+def test_zero_points_stay_out_of_cudnns_sums(x_shape, w_shape, given, monkeypatch):
+    """As int8 these bytes give sums of up to 2**24, and less their zero points four times that."""
+
+    def on_cpu(x, w, geometry, groups):
+        return cudnn.convolve(x, weights.plain(w.blocks), geometry, groups)
+
+    rng = np.random.default_rng(0)
+    x, w = (rng.choice(np.uint8([0, 1]), shape) for shape in (x_shape, w_shape))
+    x[:, :8, :8], w[..., 0] = 0, 0
+    points = {"x_zero_point": 255, "w_zero_point": 254}
+    layer = functools.partial(jb.qconv, backend="xla", **points)
+    filters = f"tensor<{'x'.join(map(str, given))}xi8>) -> "
+    lines = lower_for_gpu(layer, x, w, device_kind="Tesla T4").splitlines()
+    assert [filters in line for line in lines if "stablehlo.convolution" in line] == [True]
+    monkeypatch.setattr(products, "on_cpu", on_cpu)
+    assert_same(jax.jit(layer)(x, w), reference.conv(x, w, **points))
 
 
 @pytest.mark.parametrize(
