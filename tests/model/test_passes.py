@@ -110,6 +110,15 @@ def test_pixels_that_every_reader_skips_are_not_computed(side, runtime):
     assert steps(model).count("MaxPool") == 1  # It picks the pixels of the residual.
 
 
+def test_strides_do_not_multiply_beyond_the_image():
+    n = Network()
+    x = n.conv(n.random((8, 5, 8)), 8, 3)
+    for _ in range(3):
+        x = n.conv(x, 8, 1, 2**11)
+    model = checked(n)
+    assert [call.step.strides for call in model._programs.fused.calls] == [(8, 5)] + [(1, 1)] * 3
+
+
 def test_pixels_are_kept_for_any_reader_that_needs_them():
     n = Network()
     x, outputs = n.random((8, 8, 8)), []

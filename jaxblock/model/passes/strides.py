@@ -71,7 +71,10 @@ def _skipped(reader: Call, y: Value) -> Pair:
 def _strided(call: Call, strides: Pair) -> Convolve:
     step: Any = call.step
     geometry = step.geometry(call.inputs[0].shape)
-    longer = tuple(axis.stride * n for axis, n in zip(geometry, strides, strict=True))
+    # Strides multiply from layer to layer, and kernels pad an image to a whole one. All that go
+    # beyond the last window give the same single output, so the shortest of those is taken.
+    pairs = zip(geometry, strides, strict=True)
+    longer = tuple(min(a.stride * n, max(1, a.padded - a.reach + 1)) for a, n in pairs)
     padding = tuple((axis.before, axis.after) for axis in geometry)
     return dataclasses.replace(step, strides=longer, padding=padding)
 
