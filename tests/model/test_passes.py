@@ -11,6 +11,7 @@ import jaxblock as jb
 from jaxblock.model import passes
 from jaxblock.model.lowering.contractions import Contraction
 from jaxblock.model.lowering.movement import Reshape
+from jaxblock.model.lowering.reductions import MaxPool
 from jaxblock.model.program import Constant
 from tests.model.networks import TO_NCHW, TO_NHWC, Network, random_network
 from tests.support import assert_same
@@ -107,7 +108,8 @@ def test_pixels_that_every_reader_skips_are_not_computed(side, runtime):
     n.conv(z, 4, 1, 3)
     model = checked(n, runtime=runtime)
     assert sides(model) == [side, 4, 4, 4, 4, 3, 3, 3]
-    assert steps(model).count("MaxPool") == 1  # It picks the pixels of the residual.
+    (pick,) = (c for c in model._programs.fused.calls if isinstance(c.step, MaxPool))
+    assert [model.layers[i].kind for i in pick.layers] == ["ADD"]  # It thins the residual.
 
 
 def test_strides_do_not_multiply_beyond_the_image():

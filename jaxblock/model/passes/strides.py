@@ -47,7 +47,9 @@ def hoist_strides(program: Program) -> Program:
         inputs = call.inputs[0], *picked
         add(dataclasses.replace(call, step=_strided(call, strides), inputs=inputs, outputs=(y,)))
         for b, few in zip(call.inputs[1:], picked, strict=True):
-            add(Call(MaxPool(_DENSE, strides, _NO_PADDING, _ANY_BYTE), (b,), (few,), call.layers))
+            # Picking the residual's pixels is work for the sum, which is the call's last layer.
+            pick = MaxPool(_DENSE, strides, _NO_PADDING, _ANY_BYTE)
+            add(Call(pick, (b,), (few,), call.layers[-1:]))
 
     copies = {call.output: call.inputs[0] for call in calls if _is_copy(call)}
     return program.rewritten(reversed(calls)).substituted(copies)
