@@ -43,16 +43,16 @@ class Sizes:
     channels: int
     weight_bytes: int
 
-    @property
+    @functools.cached_property
     def width(self) -> int:
         """The rows of the product that make one row of the image."""
         return self.window[1].size * self.channels // self.gemm.features
 
-    @property
+    @functools.cached_property
     def batch(self) -> int:
         return math.prod(self.gemm.pixels) // (self.window[0].size * self.width)
 
-    @property
+    @functools.cached_property
     def taps(self) -> Axis:
         """The only axis along which the product's filter may have several."""
         return self.gemm.geometry[0] if self.gemm.geometry else Axis(1, 1)
@@ -66,10 +66,15 @@ class Sizes:
         is_aligned = gemm.channels % ALIGNMENT == gemm.features % 8 == 0
         return is_plain and is_whole and is_aligned and tap_count(gemm.geometry) == self.taps.taps
 
-    @property
+    @functools.cached_property
     def passes(self) -> int:
         """How many warpgroups' worth of threads a strip takes."""
         return -(-self.window[1].out * self.channels // (QUAD * THREADS))
+
+    @functools.cached_property
+    def products(self) -> int:
+        """The instructions that multiply for one result of a depthwise filter."""
+        return len(tap_groups(self.window, self.weight_bytes == 1))
 
     def strips(self, strip: int) -> int:
         return -(-self.window[0].out // strip)
@@ -122,14 +127,16 @@ def candidates(sizes: Sizes, cores: int) -> Iterator[Tiles]:
     strips = [n for n in sorted(even) if n == 1 or down.span(n) * across.taps <= _MOST_LOADS]
     shapes = itertools.product((128, 256, 64), (128, 96, 64, 32), (128, 64, 32))
     crews = (2, 1), (2, 2), (3, 1), (4, 2), (4, 4)
-    for (rows, n, k), (consumers, team), strip in itertools.product(shapes, crews, strips):
+    bands = {strip: sizes.band_bytes(strip) for strip in strips}
+    for (rows, n, k), (consumers, team) in itertools.product(shapes, crews):
         if rows * n > single.most_accumulators(consumers):
             continue
-        tiles = Tiles((rows,), n, k, 0, consumers, team, True, cores, strip=strip)
-        weights = math.prod(sizes.steps(tiles)[1:]) * n * k
-        free = single.SMEM_BYTES - _TABLE_BYTES - weights - tiles.teams * sizes.band_bytes(strip)
-        if (stages := min(free // tiles.stage_bytes, tiles.most_stages)) >= 2:
-            yield dataclasses.replace(tiles, stages=stages)
+        bare = Tiles((rows,), n, k, 0, consumers, team, True, cores)
+        free = single.SMEM_BYTES - _TABLE_BYTES - math.prod(sizes.steps(bare)[1:]) * n * k
+        for strip, band in bands.items():
+            stages = min((free - bare.teams * band) // bare.stage_bytes, bare.most_stages)
+            if stages >= 2:
+                yield Tiles((rows,), n, k, stages, consumers, team, True, cores, strip=strip)
 
 
 @functools.cache
@@ -196,8 +203,7 @@ def cycles(
 def _strip_cycles(sizes: Sizes, strip: int, fused: FusedRates) -> float:
     down, across = sizes.window
     loads = min(down.span(strip), strip * down.taps) * across.taps
-    result = fused.maximum * tap_count(sizes.window)
+    result = fused.maximum * (down.taps * across.taps)
     if sizes.weight_bytes:
-        products = len(tap_groups(sizes.window, sizes.weight_bytes == 1))
-        result = fused.filtered + fused.product * products
+        result = fused.filtered + fused.product * sizes.products
     return fused.strip + fused.load * loads + QUAD * strip * result
