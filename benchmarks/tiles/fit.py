@@ -24,6 +24,7 @@ from pallas_kernels.gpu.hopper.rates import WORTH_FUSING, FusedRates, Rates
 
 TIMES = Path(__file__).with_name("times.jsonl")
 _CYCLES_PER_NS = 1.755
+_BLUR = 0.03  # Choices whose modelled times differ by this share are about as likely.
 _MODELLED = ("matmul", "conv", "chain", "conv_depthwise", "conv_max_pool")
 _STENCILS = ("depthwise", "max_pool")
 
@@ -104,14 +105,21 @@ def _all(kernels: Any) -> float:
 
 
 def errors(groups: Sequence[list[Timed]], *rates: Any) -> np.ndarray:
-    """Errors within a case, and among its best choices, count most: they decide what is chosen."""
+    """Errors within a case, and among its best choices, count most: they decide what is chosen.
+
+    One more term is the time that the choice loses, blurred so that it has a slope.
+    """
     found: list[Any] = []
     for group in groups:
         measured = np.log([each.cycles for each in group])
-        error = np.log([each.model(*rates) for each in group]) - measured
+        modelled = np.array([each.model(*rates) for each in group])
+        error = np.log(modelled) - measured
         weight = np.exp(2 * (measured.min() - measured))
         common = np.average(error, weights=weight)
-        found += [2 * weight * (error - common), [2 * common]]
+        costs = np.log(modelled + [each.around for each in group])
+        totals = np.log([each.total for each in group])
+        lost = np.average(totals - totals.min(), weights=np.exp((costs.min() - costs) / _BLUR))
+        found += [2 * weight * (error - common), [2 * common, 2 * np.sqrt(lost + 1e-4)]]
     return np.concatenate(found)
 
 

@@ -41,13 +41,18 @@ class Rates(NamedTuple):
     residual: float = 17
     feature: float = 4
     tile: float = 220
-    held: float = 0.3  # The share of a feature's time that is left if registers keep its operands.
+    # What a feature saves if registers keep its operands, without and with a residual to wait for.
+    held: float = 3
+    held_in_sum: float = 1
     # How much of the multiplies and of the output stage shows, for 2 or 3 consumers in turns.
     multiply_in_turns: float = 0.68
     output_of_two: float = 0.59
     output_of_three: float = 0.45
-    # How much of the output stage shows for consumers in step, and at the end of a launch.
-    output_in_step: float = 1.1
+    # How much of the output stage shows for 2 or 3 consumers in step, how much of it their copies
+    # stand still for, and how much shows at the end of a launch.
+    two_in_step: float = 1.1
+    three_in_step: float = 1.1
+    stalled: float = 0.1
     last_output: float = 1.4
     # Split K: launching blocks as a cluster, and a KiB of sums from one block to another.
     cluster: float = 1200
@@ -81,52 +86,55 @@ class FusedRates(NamedTuple):
 
 
 RATES = Rates(
-    launch=2960.0,
-    preload=43.1,
-    memory=0.643,
-    tensor=0.889,
-    shared=2.86,
-    image_row=1.77,
-    weight_row=1.38,
-    result_row=3.28,
-    straddling=1.21,
-    unaligned=0.233,
-    overhang=2.46,
-    fetched=2.17,
-    large_weights=20.5,
-    large=10.0,
-    copy=113.0,
+    launch=2990.0,
+    preload=37.2,
+    memory=0.604,
+    tensor=0.839,
+    shared=1.43,
+    image_row=1.71,
+    weight_row=1.48,
+    result_row=2.99,
+    straddling=1.34,
+    unaligned=0.405,
+    overhang=1.53,
+    fetched=2.42,
+    large_weights=20.6,
+    large=9.59,
+    copy=108.0,
     step=6.0,
-    latency=764.0,
-    result=7.85,
-    residual=18.9,
-    feature=12.2,
-    tile=209.0,
-    held=0.0594,
-    multiply_in_turns=0.754,
-    output_of_two=0.553,
-    output_of_three=0.43,
-    output_in_step=1.22,
-    last_output=1.54,
-    cluster=1170.0,
-    exchanged=69.3,
+    latency=1130.0,
+    result=8.75,
+    residual=21.5,
+    feature=9.95,
+    tile=222.0,
+    held=10.5,
+    held_in_sum=2.03,
+    multiply_in_turns=0.687,
+    output_of_two=0.657,
+    output_of_three=0.538,
+    two_in_step=1.21,
+    three_in_step=1.59,
+    stalled=0.366,
+    last_output=1.56,
+    cluster=1400.0,
+    exchanged=66.3,
 )
 FUSED_RATES = FusedRates(
-    chained_output=0.779,
-    chained_wait=153.0,
-    strip=66.4,
-    load=4.27,
-    filtered=2.41,
-    product=1.87,
-    maximum=0.146,
-    stencil=1.39,
-    band_result=15.6,
-    band_feature=2.14,
-    band_multiply=2.72,
-    band_copies=1.63,
-    band_launch=1.78,
-    tile_wait=792.0,
-    strip_wait=399.0,
-    alone=0.162,
-    work_of_two=1.09,
+    chained_output=0.744,
+    chained_wait=88.8,
+    strip=73.5,
+    load=3.9,
+    filtered=2.11,
+    product=1.82,
+    maximum=0.294,
+    stencil=1.46,
+    band_result=15.2,
+    band_feature=2.51,
+    band_multiply=2.76,
+    band_copies=1.75,
+    band_launch=1.67,
+    tile_wait=832.0,
+    strip_wait=439.0,
+    alone=0.153,
+    work_of_two=1.12,
 )

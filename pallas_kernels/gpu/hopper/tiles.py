@@ -213,11 +213,12 @@ def cycles(tiles: Tiles, gemm: Gemm, rates: Rates = RATES) -> float:
         main += rates.overhang * gemm.steps(gemm.channels) * tiles.n / tiles.splits
 
     output = output_cycles(tiles.rows * tiles.x_bytes**2, tiles.n, gemm.residual, rates)
-    if tiles.holds_operands(gemm.itemsize) and not gemm.residual:  # Its wait would hide the loads.
-        output -= tiles.n * rates.feature * (1 - rates.held)
+    if tiles.holds_operands(gemm.itemsize):
+        output -= tiles.n * (rates.held_in_sum if gemm.residual else rates.held)
     columns = tiles.store_columns(gemm.itemsize)
     stores = tiles.team * tiles.rows * tiles.n / columns * (1 + gemm.residual) * rates.result_row
     stores *= 1 + rates.unaligned * bool(gemm.features * gemm.itemsize % 64)
+    stores += (tiles.team > 1) * rates.stalled * output
     item = slowest(main + stores, arithmetic_cycles(tiles, steps * multiply, output, rates))
 
     groups = -(-math.prod(box_counts(gemm.pixels, tiles.box)) // tiles.team)
@@ -237,6 +238,7 @@ def output_cycles(rows: int, n: int, residual: bool, rates: Rates) -> float:
 def arithmetic_cycles(tiles: Tiles, multiply: float, output: float, rates: Rates) -> float:
     """What a multiprocessor's consumers spend on an item, given what overlaps."""
     if tiles.team > 1:
-        return rates.tensor * multiply + rates.output_in_step * output
+        shown = rates.two_in_step if tiles.team == 2 else rates.three_in_step
+        return rates.tensor * multiply + shown * output
     shown = rates.output_of_two if tiles.consumers <= 2 else rates.output_of_three
     return rates.multiply_in_turns * multiply + shown * output
