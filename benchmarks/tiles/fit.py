@@ -20,7 +20,7 @@ from benchmarks.tiles import cases, choices
 from benchmarks.tiles.cases import Case
 from pallas_kernels.gpu import forms
 from pallas_kernels.gpu.hopper import chain_tiles, conv_stencil_tiles, tiles
-from pallas_kernels.gpu.hopper.rates import WORTH_FUSING, FusedRates, Rates
+from pallas_kernels.gpu.hopper.rates import FusedRates, Rates
 
 TIMES = Path(__file__).with_name("times.jsonl")
 _CYCLES_PER_NS = 1.755
@@ -142,7 +142,6 @@ def losses(data: Any, *rates: Any) -> dict[str, dict[Case, float]]:
     for case, timed, apart in data:
         options = [*timed, apart] if apart else timed
         costs = [each.model(*rates) + each.around for each in options]
-        costs[-1] *= WORTH_FUSING if apart else 1
         chosen = options[np.argmin(costs)]
         found[case.kernel][case] = chosen.total / min(each.total for each in options)
     return found

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from pallas_kernels.gpu.forms import Choice, Form, first_with
 from pallas_kernels.gpu.hopper import tiles as single
-from pallas_kernels.gpu.hopper.rates import FUSED_RATES, RATES, WORTH_FUSING, FusedRates, Rates
+from pallas_kernels.gpu.hopper.rates import FUSED_RATES, RATES, FusedRates, Rates
 from pallas_kernels.gpu.tiles import ALIGNMENT, Gemm, slowest
 
 # The following layer's sums stay in registers, and its results leave in one copy.
@@ -107,7 +107,7 @@ def choose(sizes: Sizes, cores: int, wanted: Sequence[tuple[str, int]] = ()) -> 
     """The best tiles, and how much sooner they should end than the layers would one by one."""
     costs = ranked(sizes, cores)
     choice = first_with(wanted, list(costs))
-    return choice.tiles, WORTH_FUSING * cycles_apart(sizes, cores) - costs[choice]
+    return choice.tiles, cycles_apart(sizes, cores) - costs[choice]
 
 
 def cycles_apart(sizes: Sizes, cores: int) -> float:

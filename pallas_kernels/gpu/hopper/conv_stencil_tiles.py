@@ -10,7 +10,7 @@ from pallas_kernels.geometry import Axis, Geometry, out_shape, tap_count
 from pallas_kernels.gpu import forms
 from pallas_kernels.gpu.forms import Choice
 from pallas_kernels.gpu.hopper import tiles as single
-from pallas_kernels.gpu.hopper.rates import FUSED_RATES, RATES, WORTH_FUSING, FusedRates, Rates
+from pallas_kernels.gpu.hopper.rates import FUSED_RATES, RATES, FusedRates, Rates
 from pallas_kernels.gpu.tiles import (
     ALIGNMENT,
     LAUNCH_CYCLES,
@@ -158,7 +158,7 @@ def choose(
     costs = ranked(layers, cores)
     choice = forms.first_with(wanted, list(costs))
     apart = conv_cycles(layers, cores) + stencil_cycles(layers, cores)
-    return choice, WORTH_FUSING * apart - costs[choice]
+    return choice, apart - costs[choice]
 
 
 @functools.cache
@@ -184,16 +184,15 @@ def cycles(
     """A model of a launch's time. Teams hide each other's waits, but not each other's work."""
     groups, columns, *depth = sizes.steps(tiles)
     count, steps, passes = groups * columns, math.prod(depth), -(-sizes.passes // tiles.team)
-    shared = (64 + tiles.n) / 64 / 1024 * rates.shared
-    multiply = steps * tiles.rows * tiles.k * slowest(tiles.n / 4096, shared)
+    instructions = count * steps * (tiles.rows // 64) * (tiles.k // 32)
+    products = instructions * (fused.band_product + fused.band_multiply * tiles.n / 2)
     output = tiles.n * (tiles.rows / THREADS * fused.band_result + fused.band_feature)
     work = count * output + passes * _strip_cycles(sizes, tiles.strip, fused)
-    products = count * multiply * fused.band_multiply
     alone = fused.alone * work + products + count * fused.tile_wait + passes * fused.strip_wait
     work *= fused.work_of_two if tiles.consumers <= 2 else 1
     copy = slowest(tiles.team * tiles.rows * rates.image_row, tiles.team * rates.copy + rates.step)
     copies = count * steps * slowest(fused.band_copies * copy, rates.latency / tiles.stages)
-    item = slowest(tiles.team * work, tiles.team * products, alone / tiles.teams, copies)
+    item = slowest(tiles.team * (work + products), alone / tiles.teams, copies)
 
     turns = -(-sizes.batch * sizes.strips(tiles.strip) // tiles.blocks)
     weights = columns * steps * tiles.n * tiles.k / 1024 * rates.preload

@@ -6,9 +6,6 @@ together to measured times, so one alone is no measurement of what it names.
 
 from typing import NamedTuple
 
-# Layers are fused only for this share of their time or less, since the models err by about as much.
-WORTH_FUSING = 0.95
-
 
 class Rates(NamedTuple):
     """Those of the implicit GEMM."""
@@ -72,9 +69,11 @@ class FusedRates(NamedTuple):
     product: float = 2
     maximum: float = 0.2  # Each tap of a max pool's result.
     stencil: float = 1  # The share of those that shows in a stencil alone.
-    # A band's tile: 128 results, a feature's operands, and the shares of multiplies and copies.
+    # A band's tile: 128 results, a feature's operands, a wgmma, and the shares of its rated time and
+    # of copies.
     band_result: float = 8
     band_feature: float = 4
+    band_product: float = 10
     band_multiply: float = 1
     band_copies: float = 1
     band_launch: float = 1  # Its share of the implicit GEMM's.
@@ -121,20 +120,21 @@ RATES = Rates(
 )
 FUSED_RATES = FusedRates(
     chained_output=0.744,
-    chained_wait=88.8,
-    strip=73.5,
-    load=3.9,
-    filtered=2.11,
-    product=1.82,
-    maximum=0.294,
-    stencil=1.46,
-    band_result=15.2,
-    band_feature=2.51,
-    band_multiply=2.76,
-    band_copies=1.75,
-    band_launch=1.67,
-    tile_wait=832.0,
-    strip_wait=439.0,
-    alone=0.153,
-    work_of_two=1.12,
+    chained_wait=89.5,
+    strip=102.0,
+    load=2.4,
+    filtered=2.39,
+    product=2.19,
+    maximum=0.199,
+    stencil=1.42,
+    band_result=10.5,
+    band_feature=3.14,
+    band_product=42.2,
+    band_multiply=0.283,
+    band_copies=1.45,
+    band_launch=1.92,
+    tile_wait=387.0,
+    strip_wait=376.0,
+    alone=0.512,
+    work_of_two=1.16,
 )
