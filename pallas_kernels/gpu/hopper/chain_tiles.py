@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pallas_kernels.gpu.forms import Choice, Form, first_with
 from pallas_kernels.gpu.hopper import tiles as single
 from pallas_kernels.gpu.hopper.rates import FUSED_RATES, RATES, FusedRates, Rates
-from pallas_kernels.gpu.tiles import ALIGNMENT, Gemm, slowest
+from pallas_kernels.gpu.tiles import ALIGNMENT, THREADS, Gemm, slowest
 
 # The following layer's sums stay in registers, and its results leave in one copy.
 _FOLLOWING_WIDTHS = (32, 64, 128)
@@ -124,6 +124,8 @@ def cycles(
     output = columns * (stage(tiles.n, True) + bool(sizes.shortcut) * stage(tiles.n, False))
     output += bool(sizes.following) * stage(sizes.following_width, False)
     output = fused.chained_output * output + fused.chained_wait * columns * len(sizes.layers)
+    features = columns * tiles.n * (1 + bool(sizes.shortcut)) + sizes.following_width
+    output += fused.chained_result * tiles.rows * features / THREADS
     rows = rates.image_row * steps + rates.result_row * (1 + (not sizes.shortcut))
     copies = columns * (tiles.rows * rows + steps * (rates.copy + rates.step))
     item = slowest(copies, single.arithmetic_cycles(tiles, multiply, output, rates))

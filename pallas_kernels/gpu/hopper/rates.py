@@ -59,8 +59,9 @@ class Rates(NamedTuple):
 class FusedRates(NamedTuple):
     """Those of the kernels for several layers, and of the stencil that one of them replaces."""
 
-    # A chain: the share of its layers' output stages, and the wait for each product.
+    # A chain: the share of its layers' output stages, 128 results, and the wait for each product.
     chained_output: float = 1
+    chained_result: float = 3
     chained_wait: float = 100
     # A stencil's thread: a strip, a load, a result, and each instruction of its filter.
     strip: float = 200
@@ -119,22 +120,23 @@ RATES = Rates(
     exchanged=66.3,
 )
 FUSED_RATES = FusedRates(
-    chained_output=0.744,
-    chained_wait=89.5,
-    strip=102.0,
-    load=2.4,
-    filtered=2.39,
-    product=2.19,
-    maximum=0.199,
-    stencil=1.42,
+    chained_output=0.56,
+    chained_result=7.88,
+    chained_wait=113.0,
+    strip=101.0,
+    load=2.42,
+    filtered=2.45,
+    product=2.18,
+    maximum=0.203,
+    stencil=1.41,
     band_result=10.5,
     band_feature=3.14,
     band_product=42.2,
-    band_multiply=0.283,
-    band_copies=1.45,
-    band_launch=1.92,
-    tile_wait=387.0,
-    strip_wait=376.0,
-    alone=0.512,
+    band_multiply=0.288,
+    band_copies=1.46,
+    band_launch=1.91,
+    tile_wait=365.0,
+    strip_wait=357.0,
+    alone=0.539,
     work_of_two=1.16,
 )
