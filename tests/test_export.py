@@ -33,6 +33,12 @@ def test_one_export_serves_every_platform():
     assert_gives(exported.call(REALS, BYTES))
 
 
+def test_a_symbolic_batch_is_refused_by_name():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 8, 8, 1"), np.int8)
+    with pytest.raises(ValueError, match=r"symbolic batch n.*once for each batch size"):
+        jax.export.export(jax.jit(jb.tflite.load(DIGITS_MODEL)))(x)
+
+
 def test_an_export_for_a_tpu_holds_its_kernel():
     model = jb.tflite.load(network().build())
     with pretend("TPU v6 lite", "tpu"):

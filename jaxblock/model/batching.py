@@ -32,6 +32,11 @@ def count_runs(given: Sequence[Tensor], inputs: Sequence[Any], are_independent: 
     counts = set()
     for place, (tensor, x) in enumerate(zip(given, inputs, strict=True)):
         _check_input(place, tensor, x)
+        if jax.export.is_symbolic_dim(x.shape[0]):
+            raise ValueError(
+                f"input {place} has the symbolic batch {x.shape[0]}, but a model's kernels are "
+                "chosen for fixed shapes; export it once for each batch size"
+            )
         rows = rows_per_run(tensor)
         if x.shape[0] % rows and not are_independent:
             raise ValueError(
