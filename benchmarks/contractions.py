@@ -20,6 +20,7 @@ MATMULS = [Layer(n, n, n) for n in (4096, 8192)] + [
 RESNET = layers.resnet50(256)
 OTHERS = [
     *(Layer(256, n, n, side, 3, depthwise=True) for side, n in ((112, 32), (14, 512))),
+    Layer(256, 240, 240, 28, 5, depthwise=True),
     *(
         layer
         for batch in (32, 1)

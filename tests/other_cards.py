@@ -54,6 +54,9 @@ def calls():
         shapes += [(256, side, side, features)] * adds
         arrays = [jax.ShapeDtypeStruct(shape, np.int8) for shape in shapes]
         yield f"{shapes[0]} x {shapes[1]}", functools.partial(layer, stage), arrays
+        if side < 56:
+            stage = jb.Float64Scale(rng.uniform(1e-4, 1e-3, features), 3)
+            yield "the same in float64", functools.partial(layer, stage), arrays
     for side, channels, taps, zero_point in DEPTHWISE:
         stage = jb.FixedPoint(rng.integers(2**30, 2**31, channels), 9, 3)
         shapes = [(256, side, side, channels), (taps, taps, 1, channels)]

@@ -81,6 +81,7 @@ def ranked(layer: Gemm, planes: int, may_widen: bool, card: Card) -> list[Choice
     return sorted(each, key=each.__getitem__)
 
 
+@functools.lru_cache(maxsize=256)
 def costs(layer: Gemm, planes: int, may_widen: bool, card: Card) -> dict[Choice, float]:
     """Every choice, with the modelled cycles of all the kernels that it needs."""
     found = {}

@@ -21,7 +21,10 @@ BAND_FEATURES = 2048
 
 @dataclasses.dataclass(frozen=True)
 class Gemm:
-    """The sizes of a launch. `itemsize` is the result's, and `x_bytes` the image's."""
+    """The sizes of a launch. `itemsize` is the result's, and `x_bytes` the image's.
+
+    A `long_stage` is an output stage that needs many registers of its own.
+    """
 
     batch: int
     geometry: Geometry
@@ -32,6 +35,7 @@ class Gemm:
     residual: bool = False
     sums_patches: bool = False
     x_bytes: int = 1
+    long_stage: bool = False
 
     @property
     def pixels(self) -> tuple[int, ...]:

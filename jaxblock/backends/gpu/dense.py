@@ -11,7 +11,7 @@ from jaxblock.backends import weights
 from jaxblock.backends.gpu import epilogues
 from jaxblock.backends.problems import Contraction, ContractionArrays, is_per_row
 from jaxblock.backends.target import Target
-from jaxblock.quantization import wide
+from jaxblock.quantization import Float64Scale, wide
 from pallas_kernels.geometry import Geometry, reads_padding, tap_count
 from pallas_kernels.gpu import forms
 from pallas_kernels.gpu.forms import Choice, Form
@@ -122,6 +122,7 @@ def layer_of(problem: Contraction) -> Gemm:
         problem.dtype.itemsize,
         residual=problem.residual is not None,
         x_bytes=problem.x_dtype.itemsize,
+        long_stage=problem.stage is not None and problem.stage.kind is Float64Scale,
     )
 
 

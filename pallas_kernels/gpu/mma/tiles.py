@@ -155,6 +155,8 @@ def _each(tiles: Tiles, gemm: Gemm) -> int:
 def _most_warpgroups(tiles: Tiles, gemm: Gemm) -> int:
     """How many leave a thread enough registers: 255 with two, 168 with three, 128 with four."""
     results = tiles.m * tiles.n // THREADS
+    if gemm.long_stage:
+        return 2 if results <= (32 if gemm.residual or tiles.quads > 2 else 64) else 0
     # During the multiplies, registers also hold a residual, patch sums, and each row's position.
     if results > 64:
         has_many_positions = tiles.m * tiles.chunks > 4 * THREADS and reads_padding(gemm.geometry)
