@@ -4,6 +4,7 @@ import functools
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import jaxblock as jb
 from jaxblock.backends.gpu import device, hopper
@@ -111,6 +112,18 @@ def test_a_split_layer_can_be_mapped(monkeypatch):
     layer = functools.partial(jb.qmatmul, backend="mosaic_gpu", tiles={"splits": 2, "k": 128})
     expected = np.stack([reference.matmul(*pair) for pair in zip(a, b, strict=True)])
     assert_same(run("mosaic_gpu", jax.vmap(layer), a, b), expected)
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_the_pipeline_lowers_inside_shard_map(splits):
+    a, b = (jax.ShapeDtypeStruct(shape, np.int8) for shape in ((64, 2048), (2048, 32)))
+    layer = functools.partial(jb.qmatmul, backend="mosaic_gpu", tiles={"splits": splits})
+    h100 = jax.sharding.AbstractDevice("NVIDIA H100", 132, "gpu")
+    mesh = jax.sharding.AbstractMesh((2,), ("x",), (AxisType.Auto,), abstract_device=h100)
+    mapped = jax.shard_map(layer, mesh=mesh, in_specs=(jax.P("x"), jax.P()), out_specs=jax.P("x"))
+    with jax.sharding.use_abstract_mesh(mesh):
+        program = jax.jit(mapped).trace(a, b).lower(lowering_platforms=("cuda",)).as_text()
+    assert "custom_call @mosaic_gpu" in program
 
 
 def test_only_a_deep_layer_with_few_tiles_is_split():

@@ -122,9 +122,9 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
     def slot_of(turn: jax.Array, step: jax.Array | int) -> jax.Array:
         return divide(turn * steps + step, tiles.stages)[1]
 
-    def produce(warp: jax.Array) -> None:
+    def produce(warp: jax.Array | None) -> None:
         def if_own(slot: jax.Array) -> Any:
-            return pl.when(divide(slot, _WARPS)[1] == warp)
+            return pl.when(warp is None or divide(slot, _WARPS)[1] == warp)
 
         @repeat(turns)
         def _(turn: jax.Array) -> None:
@@ -171,7 +171,10 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
     def _producer() -> None:
         plgpu.set_max_registers(_REGISTERS[tiles.consumers][0], action="decrease")
         work.preload(block)
-        plgpu.warp_map(produce)
+        if jax.sharding.get_abstract_mesh().manual_axes:  # `warp_map` fails inside `shard_map`.
+            produce(None)
+        else:
+            plgpu.warp_map(produce)
 
     @pl.when(warpgroup < tiles.consumers)
     def _consumer() -> None:
