@@ -70,8 +70,8 @@ class FusedRates(NamedTuple):
     product: float = 2
     maximum: float = 0.2  # Each tap of a max pool's result.
     stencil: float = 1  # The share of those that shows in a stencil alone.
-    # A band's tile: 128 results, a feature's operands, a wgmma, and the shares of its rated time and
-    # of copies.
+    # A band's tile: 128 results, a feature's operands, a wgmma, and the shares of its rated time
+    # and of copies.
     band_result: float = 8
     band_feature: float = 4
     band_product: float = 10
