@@ -306,7 +306,8 @@ def test_quantizing_under_jit_measures_or_fails():
     assert nnx.jit(quantize_model)(Holder(linear()), X).layer.x_scale[...] == RANGE
     unseen = Holder(linear(), lambda layer, x: jax.vmap(layer)(x))
     with pytest.raises(Exception, match=r"never reach model.layer.* outside jit"):
-        jax.block_until_ready(nnx.jit(quantize_model)(unseen, X))
+        # `nnx.jit` writes its results into the model it is given, and on a GPU failed ones too.
+        jax.block_until_ready(nnx.jit(quantize_model)(nnx.clone(unseen), X))
         jax.effects_barrier()
     forked = Holder(linear(), lambda layer, x: layer(x) * (1 + isinstance(layer, nnx.Linear)))
     with pytest.raises(Exception, match="replacing the layers changes"):
