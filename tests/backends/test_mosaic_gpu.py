@@ -80,6 +80,27 @@ def test_tiles_change_no_value(tiles, monkeypatch):
     assert_same(run("mosaic_gpu", layer, x, w), expected)
 
 
+@pytest.mark.skipif(ON_HOPPER, reason="the card does not interpret")
+def test_an_idle_consumer_loads_operands_that_exist(monkeypatch):
+    from pallas_kernels.gpu.hopper import operands
+
+    columns, load = [], operands.load
+
+    def watched(ref, box, column, *rest):
+        jax.debug.callback(lambda at: columns.append(int(at)), column)
+        return load(ref, box, column, *rest)
+
+    tiles = tiling.Tiles((64,), 32, 64, 3, 2, 1, True, 2, backwards=True)
+    monkeypatch.setattr(forms, "choose", lambda *_: forms.Choice(PLAIN, tiles))
+    monkeypatch.setattr(hopper, "interpreted", lambda tiles: tiles)
+    monkeypatch.setattr(operands, "load", watched)
+    a, b = random_integers(np.random.default_rng(8), (2, 64, 64))
+    stage, oracle = stage_and_oracle("FixedPoint", 2**30 + np.arange(64), 9)
+    y = jb.qmatmul(a, b, output=stage, backend="mosaic_gpu", interpret=True)
+    assert_same(y, oracle(reference.matmul(a, b)))
+    assert set(columns) == {0, 32}
+
+
 SPLIT = [
     ((1, 7, 7, 96), (3, 3, 96, 40), {"splits": 3, "k": 64, "m": 64, "n": 32}, True),
     ((2, 5, 9, 256), (1, 1, 256, 72), {"splits": 8, "k": 32, "m": 64, "n": 64}, False),

@@ -256,8 +256,9 @@ def _prepare(
     def held(ref: Any) -> Any:
         if not (plan.holds and ref.shape[1:] == (WORDS,)):
             return None
-        column, shape = plan.locate(item, member)[2], (plan.tiles.rows, plan.tiles.n)
-        return operands.load(ref, None, column, shape, plan.interpret)
+        # A consumer that has no item loads them too, and must stay within the array.
+        column = plan.locate(jnp.minimum(item, plan.items - 1), member)[2]
+        return operands.load(ref, None, column, (plan.tiles.rows, plan.tiles.n), plan.interpret)
 
     kept = jax.tree.map(held, gmem.operands)
     if gmem.residual is not None:
