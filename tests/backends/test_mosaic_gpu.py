@@ -40,14 +40,15 @@ def here(cases, interpreted):
     return cases if ON_HOPPER else sample(cases, interpreted)
 
 
-def force(monkeypatch, rows, n, k, consumers, team, resident, form=PLAIN):
+def force(monkeypatch, rows, n, k, consumers, team, resident, form=PLAIN, **more):
     """Three stages on few blocks, so that the ring wraps and every block has several turns."""
 
     def choose(layer, *_):
         gemm = forms.problem(layer, form)
         blocks = -(-gemm.features // n) if resident else 3
         box = tiling.best_box(gemm.pixels, rows)
-        return forms.Choice(form, tiling.Tiles(box, n, k, 3, consumers, team, resident, blocks))
+        tiles = tiling.Tiles(box, n, k, 3, consumers, team, resident, blocks, **more)
+        return forms.Choice(form, tiles)
 
     monkeypatch.setattr(forms, "choose", choose)
     monkeypatch.setattr(hopper, "interpreted", lambda tiles: tiles)
@@ -90,9 +91,7 @@ def test_an_idle_consumer_loads_operands_that_exist(monkeypatch):
         jax.debug.callback(lambda at: columns.append(int(at)), column)
         return load(ref, box, column, *rest)
 
-    tiles = tiling.Tiles((64,), 32, 64, 3, 2, 1, True, 2, backwards=True)
-    monkeypatch.setattr(forms, "choose", lambda *_: forms.Choice(PLAIN, tiles))
-    monkeypatch.setattr(hopper, "interpreted", lambda tiles: tiles)
+    force(monkeypatch, 64, 32, 64, 2, 1, True, backwards=True)
     monkeypatch.setattr(operands, "load", watched)
     a, b = random_integers(np.random.default_rng(8), (2, 64, 64))
     stage, oracle = stage_and_oracle("FixedPoint", 2**30 + np.arange(64), 9)
