@@ -161,7 +161,6 @@ def choose(
     return choice, apart - costs[choice]
 
 
-@functools.cache
 def conv_cycles(layers: Layers, cores: int) -> float:
     """The convolution's, as a launch of its own."""
     return min(forms.costs(layers.conv, layers.planes, True, single.Card(cores)).values())
