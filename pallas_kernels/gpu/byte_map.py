@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu import strips, tables
 from pallas_kernels.gpu.indices import divide, repeat
-from pallas_kernels.gpu.tiles import LANES, QUAD, THREADS, Slabs
+from pallas_kernels.gpu.tiles import LANES, QUAD, WARPS, Slabs
 
 
 def map_bytes(
@@ -36,7 +36,7 @@ def map_bytes(
     pixels, channels = len(pieces[0]), sum(piece.shape[1] for piece in pieces)
     pitch = cut.pixels * channels // QUAD
     widths = [piece.shape[1] // QUAD for piece in pieces] if len(pieces) > 1 else [pitch]
-    slabs, warps = pl.cdiv(pitch, LANES), cut.warpgroups * THREADS // LANES
+    slabs, warps = pl.cdiv(pitch, LANES), cut.warpgroups * WARPS
     threads = (cut.blocks, slabs, warps, LANES)
     rows_a_turn = cut.blocks * warps * cut.rows
 

@@ -10,6 +10,7 @@ from pallas_kernels.geometry import Geometry, out_shape, tap_count
 
 ALIGNMENT = 16  # An implicit GEMM copies rows that start on multiples of this many bytes.
 THREADS, LANES = 128, 32  # Of a warpgroup, and of a warp.
+WARPS = THREADS // LANES
 QUAD = 4  # The channels that a thread takes, outside the implicit GEMM.
 MAX_STENCIL_TAPS = 49
 TALLEST_STRIP = 14  # The most output rows of a stencil's thread.
@@ -164,7 +165,7 @@ def slabs(pixels: int, channels: int, cores: int) -> Slabs:
     lengths = (channels << bit for bit in itertools.count())
     length = next(n for n in lengths if n % QUAD == 0 and -n % width <= n // 16)
     count = length // channels
-    needed = -(-pixels // (count * rows * warpgroups * THREADS // LANES))
+    needed = -(-pixels // (count * rows * warpgroups * WARPS))
     # Each block loads its tables first, so only a large array gains from more.
     in_all = cores * (4 if pixels * channels > 2**26 else 2)
     blocks = min(needed, max(1, in_all // -(-length // width)))

@@ -18,12 +18,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gpu.hopper.tiles import Tiles
 from pallas_kernels.gpu.indices import divide, repeat
+from pallas_kernels.gpu.tiles import WARPS
 
 _BLOCK_AXIS, SPLIT_AXIS, _WARPGROUP_AXIS = "block", "split", "warpgroup"
 
 Multiply = Callable[[jax.Array, jax.Array], None]
 
-_WARPS = 4  # Of the producer.
 # For each count of consumers, the registers of the producer and those of each consumer.
 _REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
 
@@ -124,7 +124,7 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
 
     def produce(warp: jax.Array | None) -> None:
         def if_own(slot: jax.Array) -> Any:
-            return pl.when(warp is None or divide(slot, _WARPS)[1] == warp)
+            return pl.when(warp is None or divide(slot, WARPS)[1] == warp)
 
         @repeat(turns)
         def _(turn: jax.Array) -> None:

@@ -18,8 +18,8 @@ from jax.extend.mlir.dialects import arith, vector
 from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.gpu import instructions, strips
-from pallas_kernels.gpu.mma.tiles import WARPS, Tiles
-from pallas_kernels.gpu.tiles import ALIGNMENT, LANES, QUAD, THREADS
+from pallas_kernels.gpu.mma.tiles import Tiles
+from pallas_kernels.gpu.tiles import ALIGNMENT, LANES, QUAD, THREADS, WARPS
 
 _COPY = "cp.async.cg.shared.global.L2::128B [$0], [$1], 16;"
 _FILL = "st.shared.v4.b32 [$0], {$1, $1, $1, $1};"

@@ -6,9 +6,7 @@ import math
 from collections.abc import Iterator
 
 from pallas_kernels.geometry import reads_padding
-from pallas_kernels.gpu.tiles import ALIGNMENT, BYTES_PER_CYCLE, LANES, QUAD, THREADS, Gemm, slowest
-
-WARPS = THREADS // LANES
+from pallas_kernels.gpu.tiles import ALIGNMENT, BYTES_PER_CYCLE, QUAD, THREADS, WARPS, Gemm, slowest
 
 # (m, n, warps_across). A warp's share of the columns is 16, 32 or 64.
 _SHAPES = (
