@@ -82,9 +82,11 @@ def choose_quantization(
 def _quantize(
     x: jax.Array, scale: jax.Array, zero_point: jax.Array, dtype: np.dtype, rounding: str
 ) -> jax.Array:
-    steps = _ROUNDINGS[rounding](floats.divide(jnp.where(jnp.isnan(x), 0, x), scale))
-    limits = np.iinfo(dtype)
-    total = add_saturating(floats.to_int32(steps), zero_point)
+    if (limits := np.iinfo(dtype)).bits == 8:
+        total = floats.small_quotient(x, scale, rounding == "even") + zero_point
+    else:
+        steps = _ROUNDINGS[rounding](floats.divide(jnp.where(jnp.isnan(x), 0, x), scale))
+        total = add_saturating(floats.to_int32(steps), zero_point)
     return jnp.clip(total, limits.min, limits.max).astype(dtype)
 
 

@@ -37,6 +37,31 @@ def divide(x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.where(ordinary, jnp.where(x < 0, -magnitude, magnitude), x / y)
 
 
+def small_quotient(x: jax.Array, y: jax.Array, ties_even: bool) -> jax.Array:
+    """`divide(x, y)` rounded to int32, for a third of its work. NaN gives 0.
+
+    A quotient beyond 256 in size gives only some integer that is as large and below 513.
+
+    An approximate quotient tells which tie is nearest. The exact remainder then tells whether the
+    true one, as a float32, is below that tie, on it or above it.
+    """
+    x, (exponent, mantissa) = jnp.broadcast_arrays(x, y)[0], _split(y)  # Split alike over a mesh.
+    # Scaling both by a power of two, until y is in [2, 4), keeps all that follows normal.
+    size = abs(jnp.where(jnp.isnan(x), 0, x)) * _power_of_two(255 - exponent)
+    size = jnp.minimum(size, np.float32(1024))
+    unit = np.float32(2 / _LEADING_ONE)
+    high, low = ((mantissa & mask).astype(jnp.float32) * unit for mask in (-4096, 4095))
+    below = (size * (1 / (high + low))).astype(jnp.int32)
+    tie = below.astype(jnp.float32) + np.float32(0.5)
+    remainder = size - tie * high - tie * low  # Each product has at most 23 bits.
+    # A quotient becomes the tie if it is within half a step. Below 0.5, steps are half as long.
+    stays = ties_even & (below & 1 == 0)
+    bits = lax.bitcast_convert_type(tie, jnp.int32) - (~stays).astype(jnp.int32)
+    margin = _power_of_two((bits >> _MANTISSA_BITS) - _MANTISSA_BITS - 1) * (high + low)
+    steps = below + (remainder > jnp.where(stays, margin, -margin)).astype(jnp.int32)
+    return jnp.where(x < 0, -steps, steps)
+
+
 def square_root(x: jax.Array) -> jax.Array:
     """Correctly rounded, for float32. As in `divide`, the integer remainder corrects a guess."""
     exponent, mantissa = _split(x)
@@ -108,6 +133,10 @@ def _split(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The biased exponent, and the mantissa with its leading one."""
     bits = lax.bitcast_convert_type(x, jnp.int32)
     return (bits >> _MANTISSA_BITS) & 0xFF, (bits & (_LEADING_ONE - 1)) | _LEADING_ONE
+
+
+def _power_of_two(biased_exponent: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(biased_exponent << _MANTISSA_BITS, jnp.float32)
 
 
 def _ratio(a: jax.Array, b: jax.Array) -> jax.Array:

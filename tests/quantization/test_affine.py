@@ -38,6 +38,19 @@ def test_quantize_at_ties(scale, rounding):
     assert_same(jax.jit(quantize)(x, np.float32(scale)), expected)
 
 
+@pytest.mark.parametrize("rounding", ["even", "away"])
+@pytest.mark.parametrize("zero_point", [-128, 127])
+def test_bytes_near_every_tie_and_whole_step_at_any_scale(zero_point, rounding):
+    powers = np.random.default_rng(2).uniform(-100, 100, 200)
+    scale = np.float32([*2**powers, 1, 1 - 2**-24, 2**-110, 1e38, 3e38])[:, None]
+    with np.errstate(over="ignore"):
+        halves = np.float32(np.arange(-520, 521) / 2 * np.float64(scale)).clip(-3e38, 3e38)
+    x = np.hstack([(halves.view(np.int32) + steps).view(np.float32) for steps in range(-2, 3)])
+    x[np.isnan(x)] = 0  # What lies just before a zero.
+    expected = expected_quantized(x, scale, zero_point, rounding=rounding)
+    assert_same(jb.quantize(x, scale, zero_point, rounding=rounding), expected)
+
+
 def test_every_pixel_value_quantizes_as_in_numpy():
     x = np.arange(256, dtype=np.float32) / np.float32(127.5) - 1
     assert_same(jax.jit(lambda x: jb.quantize(x, 2 / 255))(x), expected_quantized(x, 2 / 255, 0))
