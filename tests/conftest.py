@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,9 @@ import hypothesis
 import jax
 
 pytest_plugins = ["tests.selection"]
+
+# Tracing makes many objects that die young, and looking for cycles among them is wasted time.
+gc.set_threshold(50_000)
 
 # Users may run with these on, so every test does.
 jax.config.update("jax_numpy_dtype_promotion", "strict")
