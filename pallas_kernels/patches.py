@@ -34,6 +34,10 @@ class Patches:
         return tap_count(self.geometry) * self.channels
 
     @property
+    def image_size(self) -> int:
+        return self.batch * math.prod(axis.size for axis in self.geometry) * self.channels
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """(batch, *out, columns)."""
         return (self.batch, *out_shape(self.geometry), self.columns)

@@ -96,9 +96,18 @@ def fitted() -> list[Case]:
         channels = pick((384, 768, 1536, 3072) if kernel == 1 else (96, 192, 384, 640))
         return Case(Layer(batch, channels, pick((96, 192, 384, 640)), side, kernel))
 
+    def narrow_spatial() -> Case:
+        widths = (16, 32, 32, 64)
+        return Case(layer(pick(widths), pick((*widths, 96)), pick((3, 3, 5)), pick((1, 1, 2))))
+
+    def pooled_stem() -> Case:
+        return stem()._replace(window=(3, 2), pools=True)
+
     counts = {pointwise: 36, spatial: 16, stem: 3, chain: 9, expansion: 12, filtered_stem: 4}
     drawn = [case for make, count in counts.items() for case in _of_fair_size(make, count)]
-    return [*map(Case, large_matmuls(12, seed=0)), *drawn, *(with_few_tiles() for _ in range(14))]
+    drawn += [with_few_tiles() for _ in range(14)]
+    drawn += [*_of_fair_size(narrow_spatial, 8), *_of_fair_size(pooled_stem, 5)]
+    return [*map(Case, large_matmuls(12, seed=0)), *drawn]
 
 
 def held_out() -> list[Case]:

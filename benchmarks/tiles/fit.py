@@ -19,13 +19,14 @@ from benchmarks.layers import Layer
 from benchmarks.tiles import cases, choices
 from benchmarks.tiles.cases import Case
 from pallas_kernels.gpu import forms
-from pallas_kernels.gpu.hopper import chain_tiles, conv_stencil_tiles, tiles
-from pallas_kernels.gpu.hopper.rates import FusedRates, Rates
+from pallas_kernels.gpu.hopper import chain_tiles, conv_stencil_tiles, sliding_tiles, tiles
+from pallas_kernels.gpu.hopper.rates import FusedRates, Rates, SlidingRates
 
 TIMES = Path(__file__).with_name("times.jsonl")
 _CYCLES_PER_NS = 1.755
 _BLUR = 0.03  # Choices whose modelled times differ by this share are about as likely.
 _MODELLED = ("matmul", "conv", "chain", "conv_depthwise", "conv_max_pool")
+_SLIDING = ("sliding_conv", "sliding_conv_max_pool")
 _STENCILS = ("depthwise", "max_pool")
 
 
@@ -33,16 +34,18 @@ class Timed(NamedTuple):
     """One choice for a case, or its layers one by one.
 
     Attributes:
-        model: Gives the modelled cycles of its main kernel, from both kinds of rates.
+        model: Gives the modelled cycles of its main kernel, from the three kinds of rates.
         cycles: That kernel's measured cycles.
         around: The modelled cycles of its other kernels, which are not fitted.
         total: The measured cycles of all of Pallas's kernels. A model prepares what XLA's do.
+        slides: Whether its main kernel is the sliding one.
     """
 
-    model: Callable[[Any, Any], float]
+    model: Callable[..., float]
     cycles: float
     around: float
     total: float
+    slides: bool = False
 
 
 def read(path: Path) -> Iterator[tuple[Case, list[Timed], Timed | None]]:
@@ -57,22 +60,25 @@ def read(path: Path) -> Iterator[tuple[Case, list[Timed], Timed | None]]:
             if settings is None:
                 apart = _apart(case, kernels)
             elif choice := known.get(tuple(settings.items())):
-                main = _cycles(kernels, lambda kind: kind in _MODELLED)
-                found.append(
-                    Timed(_model(case, choice), main, _around(case, choice), _all(kernels))
-                )
+                main = _cycles(kernels, lambda kind: kind in _MODELLED + _SLIDING)
+                cycles = main, _around(case, choice), _all(kernels)
+                found.append(Timed(_model(case, choice), *cycles, choice.form.slides))
         if found:
             yield case, found, apart
 
 
-def _model(case: Case, choice: forms.Choice) -> Callable[[Any, Any], float]:
+def _model(case: Case, choice: forms.Choice) -> Callable[..., float]:
     if case.kernel == "chain":
-        return lambda *rates: chain_tiles.cycles(choice.tiles, choices.chain_of(case), *rates)
+        chain = choices.chain_of(case)
+        return lambda *rates: chain_tiles.cycles(choice.tiles, chain, *rates[:2])
+    gemm = forms.problem(choices.gemm_of(case.layer, case.adds), choice.form)
+    if choice.form.slides:
+        sliding = sliding_tiles.Sizes(gemm, choices.pair_of(case).window if case.window else ())
+        return lambda *rates: sliding_tiles.cycles(choice.tiles, sliding, rates[2])
     if case.kernel == "conv_stencil":
         sizes = choices.pair_of(case).sizes(choice.form)
-        return lambda *rates: conv_stencil_tiles.cycles(choice.tiles, sizes, *rates)
-    gemm = forms.problem(choices.gemm_of(case.layer, case.adds), choice.form)
-    return lambda rates, _: tiles.cycles(choice.tiles, gemm, rates)
+        return lambda *rates: conv_stencil_tiles.cycles(choice.tiles, sizes, *rates[:2])
+    return lambda *rates: tiles.cycles(choice.tiles, gemm, rates[0])
 
 
 def _apart(case: Case, kernels: Any) -> Timed:
@@ -84,8 +90,8 @@ def _apart(case: Case, kernels: Any) -> Timed:
     pair = choices.pair_of(case)
     around = conv_stencil_tiles.conv_cycles(pair, choices.CORES)
 
-    def model(_: Any, fused: Any) -> float:
-        return conv_stencil_tiles.stencil_cycles(pair, choices.CORES, fused)
+    def model(*rates: Any) -> float:
+        return conv_stencil_tiles.stencil_cycles(pair, choices.CORES, rates[1])
 
     return Timed(model, stencil, around, _all(kernels))
 
@@ -150,14 +156,17 @@ def losses(data: Any, *rates: Any) -> dict[str, dict[Case, float]]:
 def main(path: Path = TIMES) -> None:
     data, held_out = list(read(Path(path))), set(cases.held_out())
     used = [row for row in data if row[0] not in held_out]
-    single = [timed for case, timed, _ in used if case.kernel == "gemm"]
-    fused = [timed for case, timed, _ in used if case.kernel != "gemm"]
+    copied = [(case, [each for each in timed if not each.slides]) for case, timed, _ in used]
+    single = [timed for case, timed in copied if timed and case.kernel == "gemm"]
+    fused = [timed for case, timed in copied if timed and case.kernel != "gemm"]
     fused += [[apart] for _, _, apart in used if apart and apart.cycles]
-    rates = fitted(Rates(), lambda rates: errors(single, rates, None))
+    mixed = [timed for _, timed, _ in used if any(each.slides for each in timed)]
+    rates = fitted(Rates(), lambda own: errors(single, own))
     fused_rates = fitted(FusedRates(), lambda own: errors(fused, rates, own))
-    print(f"RATES = {rates}\nFUSED_RATES = {fused_rates}")
+    sliding_rates = fitted(SlidingRates(), lambda own: errors(mixed, rates, fused_rates, own))
+    print(f"RATES = {rates}\nFUSED_RATES = {fused_rates}\nSLIDING_RATES = {sliding_rates}")
     for name, rows in ("fitted", used), ("held out", [row for row in data if row[0] in held_out]):
-        for kernel, each in losses(rows, rates, fused_rates).items():
+        for kernel, each in losses(rows, rates, fused_rates, sliding_rates).items():
             mean = statistics.geometric_mean(each.values())
             worst = max(each, key=each.__getitem__)
             summary = f"{len(each):3} cases: {mean:.3f}, at worst {each[worst]:.2f} on {worst}"

@@ -26,6 +26,11 @@ from jaxblock.ops import fused
 from pallas_kernels.gpu.forms import Choice
 
 _CONTENDERS = {"gemm": 12, "chain": 6, "conv_stencil": 14}
+_LIKENESS = (
+    ("sliding", "consumers", "team", "splits", "sharers"),
+    ("sliding", "widened", "unfolded", "m", "n"),
+    ("resident", "strip", "buffers"),
+)
 # b counts for nothing at this scale, so a sum can be checked as any other result.
 _SUM: Any = {"a_scale": 1, "b_scale": 1e-3, "y_scale": 1, "rounding": "single"}
 _GPU = "mosaic_gpu"
@@ -38,9 +43,8 @@ def contenders(case: Case) -> list[Choice]:
     seen: collections.Counter[Any] = collections.Counter()
     found, count = [], _CONTENDERS[case.kernel]
     for choice in choices.ranked(case):
-        form, tiles = choice
-        crew, shape = (tiles.consumers, tiles.team, tiles.splits), (form, tiles.rows, tiles.n)
-        variant = crew, shape, tiles.resident, *map(choice.settings.get, ("strip", "buffers"))
+        crew, shape, rest = (tuple(map(choice.settings.get, names)) for names in _LIKENESS)
+        variant = crew, shape, rest
         if seen[crew] < 3 and seen[shape] < 4 and not seen[variant]:
             seen.update([crew, shape, variant])
             found.append(choice)

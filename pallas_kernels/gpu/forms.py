@@ -5,7 +5,8 @@ features. The filter becomes longer and mostly zeros: block-diagonal, for a matm
 the same bytes, so the next layer needs no padded layout.
 
 *Unfolding* first gathers the stretch of each image row that a widened pixel reads, which gives a
-network's three-channel stem rows that can be copied 16 bytes at a time.
+network's three-channel stem rows that can be copied 16 bytes at a time. That is a pass of its
+own, unless the form *slides*: a kernel for such forms gathers those stretches into its registers.
 """
 
 import dataclasses
@@ -23,6 +24,7 @@ from pallas_kernels.gpu.tiles import ALIGNMENT, BYTES_PER_CYCLE, LAUNCH_CYCLES, 
 from pallas_kernels.patches import Patches
 
 _MOST_CHANNELS = 256  # Rows this long gain nothing from another form.
+SLIDING_DEPTH = 64  # A sliding form's channels are a multiple of this.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +37,13 @@ class Form:
         planes: How many int8 filters add up to the weights less their zero point: the weights, and
             one or two that hold only the zero point. With 1, the kernel multiplies any zero point
             by each patch's sum, which only the plain form has.
+        slides: Whether the kernel unfolds the image by itself.
     """
 
     pixels: int = 1
     rows: int = 0
     planes: int = 1
+    slides: bool = False
 
 
 class Choice(NamedTuple):
@@ -50,7 +54,7 @@ class Choice(NamedTuple):
     def settings(self) -> dict[str, int]:
         """What tells it from the other choices, by the names that callers use."""
         form = {"widened": self.form.pixels, "unfolded": self.form.rows, "planes": self.form.planes}
-        return self.tiles.settings | form
+        return self.tiles.settings | form | {"sliding": self.form.slides}
 
 
 @functools.cache
@@ -65,11 +69,13 @@ def choose(
 
 
 def first_with(wanted: Sequence[tuple[str, int]], choices: Sequence[Choice]) -> Choice:
+    names = {name: None for choice in choices for name in choice.settings} if wanted else {}
     for place, (name, value) in enumerate(wanted):
-        if name not in (names := choices[0].settings):
+        if name not in names:
             raise ValueError(f"tiles has no setting {name!r}; there are {', '.join(names)}")
-        values = sorted({choice.settings[name] for choice in choices})
-        if not (choices := [choice for choice in choices if choice.settings[name] == value]):
+        each = [(choice, choice.settings.get(name)) for choice in choices]
+        if not (choices := [choice for choice, own in each if own == value]):
+            values = sorted({int(own) for _, own in each if own is not None})
             given = f" with {dict(wanted[:place])}" if place else ""
             raise ValueError(f"tiles has {name}={value}, but this layer{given} allows {values}")
     return choices[0]
@@ -100,10 +106,14 @@ def forms(layer: Gemm, planes: int, may_widen: bool, card: Card) -> Iterator[For
         widths = [n for n in (1, 2, 4, 8, 16) if layer.pixels[-1] % n == 0]
     # The kernel that unfolds counts words, which may be single bytes, in 31 bits.
     padded_bytes = layer.batch * math.prod(a.padded for a in layer.geometry) * layer.channels
-    if layer.geometry and layer.channels < 4 * ALIGNMENT and padded_bytes < 2**31:
-        down = (Axis(1, 1), *layer.geometry)[-2]
-        rows += sorted({down.taps, min(down.stride, down.taps) if down.dilation == 1 else 1})
+    may_unfold = layer.geometry and padded_bytes < 2**31
+    down = (Axis(1, 1), Axis(1, 1), *layer.geometry)[-2]
+    fewest = min(down.stride, down.taps) if down.dilation == 1 else 1
+    if may_unfold and layer.channels < 4 * ALIGNMENT:
+        rows += sorted({down.taps, fewest})
     found = [Form(n, count, planes) for n in widths for count in rows]
+    if may_unfold and may_widen and len(layer.geometry) == 2 and down.dilation == 1:
+        found += [Form(n, fewest, planes, slides=True) for n in widths]
     for form in [Form(), *found] if planes > 1 else found:
         if card.takes(problem(layer, form)):
             yield form
@@ -129,6 +139,8 @@ def problem(layer: Gemm, form: Form) -> Gemm:
     ]
     geometry = (*rest, Axis(unfolding.geometry[-1].out, 1))
     gemm = dataclasses.replace(gemm, geometry=geometry, channels=unfolding.columns)
+    if form.slides:
+        return dataclasses.replace(gemm, unfolding=unfolding)
     if all(axis.taps == 1 for axis in geometry):
         return dataclasses.replace(gemm, batch=math.prod(gemm.pixels), geometry=())
     return gemm
@@ -151,7 +163,9 @@ def patches(layer: Gemm, form: Form) -> Patches:
     )
     word = math.gcd(size, step, max(4, math.gcd(before, ALIGNMENT)))
     length += -before % word
-    length += -length % math.lcm(word, ALIGNMENT // math.gcd(form.rows, ALIGNMENT))
+    # Where the form slides, four threads load a word each.
+    unit, whole = (4 * word, SLIDING_DEPTH) if form.slides else (word, ALIGNMENT)
+    length += -length % math.lcm(unit, whole // math.gcd(form.rows, whole))
     words = Axis(size // word, length // word, step // word, 1, -(-before // word))
 
     geometry = []
@@ -203,7 +217,7 @@ def cycles_around(layer: Gemm, form: Form, card: Card) -> float:
     gemm = problem(layer, form)
     # In bytes, each weighted by how far its kernel stays below the memory's speed.
     passes: list[float] = []
-    if form.rows:
+    if form.rows and not form.slides:
         slowness = 1.5 if patches(layer, form).channels >= 4 else 6
         passes.append(slowness * (layer.image_bytes + gemm.image_bytes))
     if card.pads_image(gemm):

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import Any, Protocol
 
 from pallas_kernels.geometry import Geometry, out_shape, tap_count
+from pallas_kernels.patches import Patches
 
 ALIGNMENT = 16  # An implicit GEMM copies rows that start on multiples of this many bytes.
 THREADS, LANES = 128, 32  # Of a warpgroup, and of a warp.
@@ -24,7 +25,8 @@ BAND_FEATURES = 2048
 class Gemm:
     """The sizes of a launch. `itemsize` is the result's, and `x_bytes` the image's.
 
-    A `long_stage` is an output stage that needs many registers of its own.
+    A `long_stage` is an output stage that needs many registers of its own. With an `unfolding`, the
+    image does not exist: the kernel is to gather it as those patches of another.
     """
 
     batch: int
@@ -37,6 +39,7 @@ class Gemm:
     sums_patches: bool = False
     x_bytes: int = 1
     long_stage: bool = False
+    unfolding: Patches | None = None
 
     @property
     def pixels(self) -> tuple[int, ...]:

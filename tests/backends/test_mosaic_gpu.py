@@ -134,10 +134,34 @@ def test_a_split_layer_can_be_mapped(monkeypatch):
     assert_same(run("mosaic_gpu", jax.vmap(layer), a, b), expected)
 
 
-@pytest.mark.parametrize("splits", [1, 2])
-def test_the_pipeline_lowers_inside_shard_map(splits):
-    a, b = (jax.ShapeDtypeStruct(shape, np.int8) for shape in ((64, 2048), (2048, 32)))
-    layer = functools.partial(jb.qmatmul, backend="mosaic_gpu", tiles={"splits": splits})
+SHARED = [
+    ((5, 9, 9, 48), (2, 1, 48, 72), {"m": 64, "n": 64, "consumers": 2, "team": 1}),
+    ((3, 301, 1, 400), (1, 1, 400, 2100), {"m": 128, "n": 128, "team": 2}),
+    ((21, 7, 7, 256), (3, 3, 256, 200), {"m": 64, "n": 32, "consumers": 3, "team": 3}),
+    ((9, 14, 14, 96), (3, 3, 96, 64), {"m": 128, "k": 32, "consumers": 3, "team": 1}),
+]
+
+
+@pytest.mark.parametrize("case", SHARED if ON_HOPPER else SHARED[:1], ids=str)
+def test_blocks_that_share_their_weights_change_no_value(case, monkeypatch):
+    """There are few blocks, so each has many turns, and the boxes do not pair up."""
+    monkeypatch.setattr(device, "cores", lambda *_: 5)
+    rng, (x_shape, w_shape, tiles) = np.random.default_rng(7), case
+    x, w = random_integers(rng, x_shape), random_integers(rng, w_shape)
+    options = {"padding": "SAME", "x_zero_point": -128}
+    stage, oracle = stage_and_oracle("FixedPoint", rng.integers(2**30, 2**31, w_shape[-1]), 11, 5)
+    residual, expected = random_residual(rng, oracle(reference.conv(x, w, **options)), "single")
+    options |= {"output": stage, "residual": residual, "tiles": {"sharers": 2, **tiles}}
+    layer = functools.partial(jb.qconv, backend="mosaic_gpu", **options)
+    assert_same(run("mosaic_gpu", layer, x, w), expected)
+
+
+@pytest.mark.parametrize(
+    ("rows", "tiles"), [(64, {"splits": 1}), (64, {"splits": 2}), (2**16, {"sharers": 2})], ids=str
+)
+def test_the_pipeline_lowers_inside_shard_map(rows, tiles):
+    a, b = (jax.ShapeDtypeStruct(shape, np.int8) for shape in ((rows, 2048), (2048, 32)))
+    layer = functools.partial(jb.qmatmul, backend="mosaic_gpu", tiles=tiles)
     h100 = jax.sharding.AbstractDevice("NVIDIA H100", 132, "gpu")
     mesh = jax.sharding.AbstractMesh((2,), ("x",), (AxisType.Auto,), abstract_device=h100)
     mapped = jax.shard_map(layer, mesh=mesh, in_specs=(jax.P("x"), jax.P()), out_specs=jax.P("x"))

@@ -105,7 +105,7 @@ def test_a_case_for_one_backend_is_left_out_on_others_and_must_run_on_its_own():
     [
         ("fused: 1x1s around a sum", "int8_chain"),
         ("fused: 1x1, depthwise", "int8_conv_depthwise"),
-        ("fused: 7x7, max pool", "int8_conv_max_pool"),
+        ("fused: 7x7, max pool", "int8_sliding_conv_max_pool"),
     ],
 )
 def test_hoppers_fused_kernels_are_run(name, kernel, monkeypatch):

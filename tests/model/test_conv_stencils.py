@@ -21,7 +21,8 @@ def force(monkeypatch, **wanted):
 
     def choose(layers, cores, _):
         form, tiles = forms.first_with(list(wanted.items()), list(tiling.ranked(layers, cores)))
-        return forms.Choice(form, dataclasses.replace(tiles, blocks=2, stages=2)), 1
+        ring = {} if form.slides else {"stages": 2}
+        return forms.Choice(form, dataclasses.replace(tiles, blocks=2, **ring)), 1
 
     monkeypatch.setattr(tiling, "choose", choose)
 
@@ -54,12 +55,13 @@ def mobile_stem(n, x):
 CASES = [
     (expanded, (7, 9, 32), "int8", "reference", {"strip": 4, "n": 64, "m": 64, "team": 2}),
     (halved, (9, 10, 24), "int8", "xnnpack", {"strip": 2, "widened": 2, "n": 32, "consumers": 3}),
-    (pooled_stem, (18, 16, 3), "int8", "reference", {"strip": 3, "unfolded": 2, "widened": 2}),
+    (pooled_stem, (18, 16, 3), "int8", "reference", {"sliding": 0, "strip": 3, "unfolded": 2}),
     (swished, (6, 5, 48), "int8", "reference", {"strip": 3, "k": 32, "n": 96, "team": 1}),
     (mobile_stem, (11, 16, 3), "uint8", "reference", {"strip": 6, "unfolded": 3}),
     (dilated, (8, 30, 16), "int8", "micro", {"strip": 1, "consumers": 4, "team": 2}),
     (expanded, (14, 14, 144), "uint8", "reference", {"strip": 14, "m": 256, "k": 64}),
     (pooled_stem, (40, 48, 3), "uint8", "xnnpack", {"consumers": 4, "team": 4}),
+    (pooled_stem, (14, 16, 3), "uint8", "reference", {"sliding": 1, "strip": 2}),
 ]
 
 

@@ -48,20 +48,23 @@ def configure(problem: ConvStencil, target: Target, interpret: bool) -> Config:
     return Config(*tiling.choose(_layers(problem), cores, problem.conv.tiles))
 
 
-def operands(arrays: Any, problem: ConvStencil, form: forms.Form, interpret: bool) -> Any:
-    """The kernel's arguments, up to its tiles."""
+def convolution(arrays: Any, problem: ConvStencil, form: forms.Form, interpret: bool) -> dense.Call:
+    conv = _dense(problem)
+    arrays = arrays if conv.geometry else arrays._replace(w=weights.as_matrix(arrays.w))
+    roundings = epilogues.shortcuts(conv.stage, conv.facts)
+    return dense.call(arrays, conv, form, roundings, epilogues.can_fold(conv, roundings), interpret)
+
+
+def stencil(arrays: Any, problem: ConvStencil, form: forms.Form, interpret: bool) -> Any:
+    """The filter and the sizes, for the kernel that keeps a band of rows."""
     from pallas_kernels.gpu import filters
 
-    (first, second), conv, stencil = arrays, _dense(problem), problem.stencil
-    first = first if conv.geometry else first._replace(w=weights.as_matrix(first.w))
-    roundings = epilogues.shortcuts(conv.stage, conv.facts)
-    call = dense.call(first, conv, form, roundings, epilogues.can_fold(conv, roundings), interpret)
-    if isinstance(stencil, Contraction):
-        roundings = epilogues.shortcuts(stencil.stage, stencil.facts)
-        applied = stencils.depthwise_filter(second, stencil, roundings, interpret)
+    if isinstance(second := problem.stencil, Contraction):
+        roundings = epilogues.shortcuts(second.stage, second.facts)
+        applied = stencils.depthwise_filter(arrays, second, roundings, interpret)
     else:
-        applied = filters.maximum(stencil.dtype, True, interpret)
-    return call.x, call.w, call.bias, call.epilogue, applied, _layers(problem).sizes(form)
+        applied = filters.maximum(second.dtype, True, interpret)
+    return applied, _layers(problem).sizes(form)
 
 
 def _dense(problem: ConvStencil) -> Contraction:
@@ -75,4 +78,9 @@ def _dense(problem: ConvStencil) -> Contraction:
 def _layers(problem: ConvStencil) -> tiling.Layers:
     conv, stencil = _dense(problem), problem.stencil
     weight_bytes = 1 + stencil.has_w_zero_point if isinstance(stencil, Contraction) else 0
-    return tiling.Layers(dense.layer_of(conv), dense.planes(conv), stencil.geometry, weight_bytes)
+    # A bias that can be folded belongs to a fixed-point stage whose sums do not wrap.
+    rises = epilogues.can_fold(conv, epilogues.shortcuts(conv.stage, conv.facts))
+    layer, planes = dense.layer_of(conv), dense.planes(conv)
+    return tiling.Layers(
+        layer, planes, stencil.geometry, weight_bytes, rises and not conv.has_table
+    )

@@ -24,6 +24,7 @@ class Call(NamedTuple):
 
     Attributes:
         pad_value: None where the kernel meets no padding but zeros.
+        gemm: The sizes that the form gives. If they have an unfolding, x is the layer's own.
         tap_sums: Gives (taps, features): the sums over channels of all that x is multiplied by.
     """
 
@@ -37,6 +38,7 @@ class Call(NamedTuple):
     pad_value: jax.Array | None
     tap_sums: Callable[[], jax.Array]
     x_upper: jax.Array | None
+    gemm: Gemm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,9 +111,12 @@ def call(
         gemm.geometry,
         epilogue,
         arrays.w_zero_point if form.planes == 1 else None,
-        arrays.pad_value if not form.rows and reads_padding(gemm.geometry) else None,
+        arrays.pad_value
+        if form.slides or (not form.rows and reads_padding(gemm.geometry))
+        else None,
         lambda: _tap_sums(arrays, layer, form),
         upper,
+        gemm,
     )
 
 
@@ -130,6 +135,8 @@ def _image(arrays: ContractionArrays, layer: Gemm, form: Form, interpret: bool) 
     from pallas_kernels.gpu.im2col import im2col
 
     x, gemm = arrays.x, forms.problem(layer, form)
+    if form.slides:
+        return x
     if form.rows:
         unfolding = forms.patches(layer, form)
         fill = jnp.int8(0) if arrays.pad_value is None else arrays.pad_value.astype(jnp.int8)

@@ -12,6 +12,8 @@ from jaxblock.backends.interface import Operation
 from jaxblock.backends.problems import Chain, ConvStencil
 from jaxblock.backends.target import Target
 from pallas_kernels import borders
+from pallas_kernels.geometry import Geometry
+from pallas_kernels.gpu.hopper.sliding_tiles import Sizes
 from pallas_kernels.gpu.hopper.tiles import Card, Tiles
 
 T = TypeVar("T", bound=Tiles)
@@ -25,7 +27,7 @@ def why_not(target: Target, interpret: bool) -> str | None:
 
 def interpreted(tiles: T) -> T:
     """The same tiles for one warpgroup, which unlike several cannot starve the interpreter."""
-    blocks = 1 if tiles.splits > 1 else tiles.blocks
+    blocks = 1 if tiles.parts > 1 else tiles.blocks
     return dataclasses.replace(tiles, consumers=1, team=1, blocks=blocks)
 
 
@@ -33,15 +35,26 @@ def _card(target: Target, interpret: bool) -> Card:
     return Card(device.cores(target, interpret))
 
 
-def _launch(call: dense.Call, tiles: Tiles, interpret: bool) -> jax.Array:
+def _launch(call: dense.Call, tiles: Any, interpret: bool) -> jax.Array:
     from pallas_kernels.gpu.hopper.gemm import implicit_gemm
 
+    if call.gemm.unfolding:
+        return _slide(call, (), tiles, interpret)
     bias = call.bias
     if call.pad_value is not None:  # The copy engine pads with zeros, and the bias makes up for it.
         table = borders.corrections(call.geometry, call.tap_sums(), call.pad_value)
         bias = table if bias is None else table + bias[None]
     how = call.geometry, call.epilogue, interpreted(tiles) if interpret else tiles, interpret
     return implicit_gemm(call.x, call.w, bias, call.residual, *how, call.w_zero_point, call.x_upper)
+
+
+def _slide(call: dense.Call, window: Geometry, tiles: Any, interpret: bool) -> jax.Array:
+    from pallas_kernels.gpu.hopper.sliding import sliding_conv
+
+    if interpret:  # Its warpgroups would only take turns on the CPU.
+        tiles = dataclasses.replace(tiles, consumers=1)
+    arrays, sizes = (call.x, call.w, call.bias, call.pad_value), Sizes(call.gemm, window)
+    return sliding_conv(*arrays, call.epilogue, sizes, tiles, interpret).reshape(sizes.out_shape)
 
 
 def _launch_chain(arrays: Any, problem: Chain, config: chain.Config, interpret: bool) -> Any:
@@ -58,9 +71,12 @@ def _launch_conv_stencil(
     from pallas_kernels.gpu.hopper import conv_stencil as kernel
 
     form, tiles = config.cut
-    x, w, bias, epilogue, applied, sizes = conv_stencil.operands(arrays, problem, form, interpret)
-    tiles = interpreted(tiles) if interpret else tiles
-    return kernel.conv_stencil(x, w, bias, epilogue, applied, sizes, tiles, interpret)
+    call = conv_stencil.convolution(arrays[0], problem, form, interpret)
+    if form.slides:
+        return _slide(call, problem.stencil.geometry, tiles, interpret)
+    applied, sizes = conv_stencil.stencil(arrays[1], problem, form, interpret)
+    how = call.epilogue, applied, sizes, interpreted(tiles) if interpret else tiles, interpret
+    return kernel.conv_stencil(call.x, call.w, call.bias, *how)
 
 
 def _fused(adapter: Any, run: Callable[..., Any]) -> Operation:

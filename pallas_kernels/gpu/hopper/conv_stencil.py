@@ -215,9 +215,11 @@ def _convolve(
         [shape], jax.tree.map(load, gmem.bias), add_products, plan.interpret
     )
     y = plan.formula(sums, jax.tree.map(load, gmem.operands), None, smem.tables[0])
-    corner = (group * tiles.team + turn.member) * tiles.rows, at
-    band = sizes.band_rows(tiles.strip), sizes.gemm.features
-    memory.store_runs(y, plan.run, smem.bands, start, corner, band, plan.interpret)
+    row = plgpu.broadcasted_iota(jnp.int32, (tiles.rows, 8), 0, layout=memory.WGMMA)
+    row, features = row + (group * tiles.team + turn.member) * tiles.rows, sizes.gemm.features
+    room = jnp.where(row < sizes.band_rows(tiles.strip), features - at, 0)
+    place = start + row * features + at, room, features % tiles.n > 0
+    memory.store_runs(y, plan.run, smem.bands, *place, plan.interpret)
 
 
 def _filter(

@@ -5,10 +5,12 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from pallas_kernels.geometry import Axis, Geometry, out_shape, tap_count
 from pallas_kernels.gpu import forms
 from pallas_kernels.gpu.forms import Choice
+from pallas_kernels.gpu.hopper import sliding_tiles
 from pallas_kernels.gpu.hopper import tiles as single
 from pallas_kernels.gpu.hopper.rates import FUSED_RATES, RATES, FusedRates, Rates
 from pallas_kernels.gpu.tiles import (
@@ -95,12 +97,16 @@ class Sizes:
 
 @dataclasses.dataclass(frozen=True)
 class Layers:
-    """The two as they are given, before a form is chosen."""
+    """The two as they are given, before a form is chosen.
+
+    If the convolution's result `rises` with its sums, a max pool may take the largest of those.
+    """
 
     conv: Gemm
     planes: int
     window: Geometry
     weight_bytes: int
+    rises: bool = True
 
     def sizes(self, form: forms.Form) -> Sizes:
         return Sizes(
@@ -144,11 +150,20 @@ def ranked(layers: Layers, cores: int) -> dict[Choice, float]:
     """Every choice with its cycles, the most promising first. There may be none."""
     costs, card = {}, single.Card(cores)
     for form in forms.forms(layers.conv, layers.planes, True, card):
-        if form.planes == layers.planes and (sizes := layers.sizes(form)).is_flat:
-            around = forms.cycles_around(layers.conv, form, card)
-            for tiles in candidates(sizes, cores):
-                costs[Choice(form, tiles)] = around + cycles(tiles, sizes)
+        around = forms.cycles_around(layers.conv, form, card)
+        for tiles, own in _costs(layers, form, cores).items():
+            costs[Choice(form, tiles)] = around + own
     return dict(sorted(costs.items(), key=lambda pair: pair[1]))
+
+
+def _costs(layers: Layers, form: forms.Form, cores: int) -> dict[Any, float]:
+    sizes = layers.sizes(form)
+    if form.slides:
+        pooled = sliding_tiles.Sizes(sizes.gemm, layers.window)
+        fits = layers.rises and not layers.weight_bytes and sliding_tiles.takes(pooled)
+        return sliding_tiles.costs(pooled, cores) if fits else {}
+    fits = form.planes == layers.planes and sizes.is_flat
+    return {tiles: cycles(tiles, sizes) for tiles in candidates(sizes, cores)} if fits else {}
 
 
 def choose(

@@ -64,10 +64,10 @@ def implicit_gemm(
     itemsize = jnp.dtype(epilogue.dtype).itemsize
     filler = [*[(0, 0)] * len(pixels), (0, -features % (ALIGNMENT // itemsize))]
     counts = box_counts(pixels, tiles.box)
-    grid = pl.cdiv(math.prod(counts), tiles.team), pl.cdiv(features, tiles.n)
+    grid = pl.cdiv(math.prod(counts), tiles.team * tiles.sharers), pl.cdiv(features, tiles.n)
     taps = depth // tap_count(geometry), *kernel_shape(geometry), pl.cdiv(channels, tiles.k)
     steps = math.prod(taps) // tiles.splits
-    if math.prod(grid) <= tiles.blocks:
+    if math.prod(grid) * tiles.sharers <= tiles.blocks:
         tiles = tiles.for_one_turn(steps)
     plan = _Plan(
         geometry,
@@ -140,8 +140,8 @@ class _Plan:
 
     Attributes:
         counts: The boxes along the batch and each spatial axis.
-        grid: (teams' worth of boxes, tiles of features). Each is an item for each of its parts.
-        steps: The steps of all those parts: (planes, *taps, blocks of channels).
+        grid: (groups of boxes that share weights, tiles of features). Each has `Tiles.parts` items.
+        steps: A tile's, which splits share out: (planes, *taps, blocks of channels).
         holds: See `Tiles.holds_operands`.
     """
 
@@ -157,18 +157,18 @@ class _Plan:
 
     @property
     def items(self) -> int:
-        return math.prod(self.grid) * self.tiles.splits
+        return math.prod(self.grid) * self.tiles.parts
 
     def locate(self, item: jax.Array, member: Any) -> tuple[jax.Array, list[jax.Array], jax.Array]:
-        """A consumer's box, which may be one past the last; its first pixel; its first feature."""
+        """A consumer's box, which may be past the last; its first pixel; its first feature."""
         tiles, band = self.tiles, BAND_FEATURES // self.tiles.n
-        item = divide(item, tiles.splits)[0]
+        item, sharer = divide(divide(item, tiles.splits)[0], tiles.sharers)
         item = math.prod(self.grid) - 1 - item if tiles.backwards else item
         if tiles.resident or self.grid[1] <= band:
             group, column = divide(item, self.grid[1])
         else:
             group, column = plgpu.planar_snake(item, self.grid, 1, band)
-        box = group * tiles.team + member
+        box = (group * tiles.sharers + sharer) * tiles.team + member
         index = unravel(jnp.minimum(box, math.prod(self.counts) - 1), self.counts)
         return box, [i * side for i, side in zip(index, tiles.box, strict=True)], column * tiles.n
 
@@ -245,7 +245,8 @@ def _load_weights(
 ) -> None:
     tap, block = divide(step, plan.steps[-1])
     index = [pl.ds(column, plan.tiles.n), tap, pl.ds(block * plan.tiles.k, plan.tiles.k)]
-    memory.load_box(gmem.w, index, smem.w, slot, barrier, plan.interpret)
+    along = pipeline.CLUSTER_AXIS if plan.tiles.multicasts else None
+    memory.load_box(gmem.w, index, smem.w, slot, barrier, plan.interpret, along)
 
 
 def _prepare(

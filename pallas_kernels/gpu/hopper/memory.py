@@ -47,12 +47,22 @@ def box_buffers(
 
 
 def load_box(
-    source_gmem: Any, index: Sequence[Any], views: Any, slot: Any, barrier: Any, interpret: bool
+    source_gmem: Any,
+    index: Sequence[Any],
+    views: Any,
+    slot: Any,
+    barrier: Any,
+    interpret: bool,
+    along: str | None = None,
 ) -> None:
-    """Starts copying a box into a slot, with zeros for what lies outside the source."""
+    """Starts copying a box into a slot, with zeros for what lies outside the source.
+
+    The blocks `along` an axis of the cluster must all ask for the same box, and share the copy.
+    """
     boxes_smem, rows_smem = views
     if not interpret:
-        plgpu.copy_gmem_to_smem(source_gmem.at[tuple(index)], boxes_smem.at[slot], barrier)
+        source = source_gmem.at[tuple(index)]
+        plgpu.copy_gmem_to_smem(source, boxes_smem.at[slot], barrier, collective_axes=along)
     elif len(boxes_smem.shape) == 3:  # Rows already, and none before the start.
         plgpu.copy_gmem_to_smem(source_gmem.at[tuple(index)], rows_smem.at[slot], barrier)
     else:
@@ -92,30 +102,23 @@ def in_runs(features: jax.Array, run: int) -> jax.Array:
 def store_runs(
     value: jax.Array,
     run: int,
-    flat_smem: Any,
+    flat_ref: Any,
     start: jax.Array,
-    corner: tuple[jax.Array, jax.Array],
-    shape: tuple[int, int],
+    room: jax.Array,
+    is_ragged: bool,
     interpret: bool,
 ) -> None:
-    """Stores a tile of bytes, whose columns are `in_runs`, in a row-major matrix of this shape.
+    """Stores a tile of bytes, whose columns are `in_runs`: each row from its `start` on.
 
-    The matrix lies in `flat_smem` from `start` on. What overhangs it is dropped.
+    Only a row's first `room` bytes are stored, which are all or none unless `is_ragged`. Both
+    arrays are (rows, 8), and the same along each row.
     """
     if interpret:
-        row = corner[0] + lax.broadcasted_iota(jnp.int32, value.shape, 0)
-        column = corner[1] + in_runs(lax.iota(jnp.int32, value.shape[1]), run)[None]
-        inside = (row < shape[0]) & (column < shape[1])
-        index = jnp.where(inside, start + row * shape[1] + column, flat_smem.shape[0])
-        flat_smem[...] = flat_smem[...].at[index].set(value, mode="drop")
+        column = in_runs(lax.iota(jnp.int32, value.shape[1]), run)[None]
+        index = jnp.where(column < room[:, :1], start[:, :1] + column, flat_ref.shape[0])
+        flat_ref[...] = flat_ref[...].at[index].set(value, mode="drop")
         return
-    row, lane = (
-        plgpu.broadcasted_iota(jnp.int32, (len(value), 8), axis, layout=WGMMA) for axis in range(2)
-    )
-    row, column = row + corner[0], corner[1] + (lane >> 1) * run
-    # How many features lie from the thread's first to the end of the row.
-    room = jnp.where(row < shape[0], shape[1] - column, 0)
-    fits = shape[1] % value.shape[1] == 0
+    own = (plgpu.broadcasted_iota(jnp.int32, start.shape, 1, layout=WGMMA) >> 1) * run
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), WGMMA, WGMMA, WGMMA))
     def inline(_: Any, flat: Any, tile: Any, first: Any, room: Any) -> None:
@@ -125,14 +128,14 @@ def store_runs(
             )
             for ahead in range(0, value.shape[1], 4 * run):
                 pairs = tile.registers[block, ahead // 8 : (ahead + 4 * run) // 8, *rest]
-                least = mgpu.c(0 if fits else ahead, left.type)
+                least = mgpu.c(ahead if is_ragged else 0, left.type)
                 with mgpu.when(arith.cmpi(arith.CmpIPredicate.sgt, left, least)):
                     place = arith.addi(at, mgpu.c(ahead, at.type))
                     index = arith.index_cast(ir.IndexType.get(), place)
                     vector.store(instructions.joined(pairs), flat, [index], alignment=run)
 
-    operands = value, start + row * shape[1] + column, room
-    inline(flat_smem, *(plgpu.layout_cast(each, WGMMA) for each in operands))
+    operands = value, start + own, room - own
+    inline(flat_ref, *(plgpu.layout_cast(each, WGMMA) for each in operands))
 
 
 def meet(team: jax.Array, members: int, interpret: bool) -> None:

@@ -85,6 +85,25 @@ class FusedRates(NamedTuple):
     work_of_two: float = 1.1  # How much longer work takes with only two consumers.
 
 
+class SlidingRates(NamedTuple):
+    """Those of the sliding convolution."""
+
+    launch: float = 4000
+    # A row of a tile: the share of its rated time on the tensor cores, and each instruction.
+    multiply: float = 0.9
+    instruction: float = 4
+    # Each word and each byte that a pixel loads.
+    word: float = 3
+    byte: float = 0.2
+    # A feature: its share of a pool, and its output stage.
+    pooled: float = 1
+    result: float = 2
+    # What a lone warpgroup takes: for each cycle of work, for a row and for a strip.
+    alone: float = 1.3
+    row_wait: float = 300
+    strip_wait: float = 1500
+
+
 RATES = Rates(
     launch=2990.0,
     preload=37.2,
@@ -140,3 +159,4 @@ FUSED_RATES = FusedRates(
     alone=0.539,
     work_of_two=1.16,
 )
+SLIDING_RATES = SlidingRates()

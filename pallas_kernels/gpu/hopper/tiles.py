@@ -5,7 +5,9 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
+from pallas_kernels.gpu.hopper import sliding_tiles
 from pallas_kernels.gpu.hopper.rates import RATES, Rates
 from pallas_kernels.gpu.tiles import ALIGNMENT, THREADS, Gemm, slowest
 
@@ -39,6 +41,8 @@ class Tiles:
         backwards: Whether to start at the end, which is what L2 still holds of a large operand
             that the kernel before this one wrote forwards.
         splits: So many blocks share each tile's steps. Every block then has a single item.
+        sharers: So many blocks, 1 or 2, take neighbouring boxes with the same weights. Each copies
+            a part of those to both, so L2 serves them once.
     """
 
     box: tuple[int, ...]
@@ -52,6 +56,7 @@ class Tiles:
     x_bytes: int = 1
     backwards: bool = False
     splits: int = 1
+    sharers: int = 1
 
     @property
     def rows(self) -> int:
@@ -61,12 +66,23 @@ class Tiles:
     def settings(self) -> dict[str, int]:
         """Those from which the rest follow."""
         crew = {"consumers": self.consumers, "team": self.team, "resident": self.resident}
-        return {"m": self.rows, "n": self.n, "k": self.k, **crew, "splits": self.splits}
+        cluster = {"splits": self.splits, "sharers": self.sharers}
+        return {"m": self.rows, "n": self.n, "k": self.k, **crew, **cluster}
+
+    @property
+    def parts(self) -> int:
+        """The neighbouring items that blocks work on together."""
+        return self.splits * self.sharers
 
     @property
     def cluster(self) -> int:
         """The blocks that are launched together."""
-        return min(self.splits, self.blocks)
+        return min(self.parts, self.blocks)
+
+    @property
+    def multicasts(self) -> bool:
+        """Whether one copy of weights reaches several blocks."""
+        return self.sharers > 1 and self.cluster > 1
 
     @property
     def teams(self) -> int:
@@ -127,6 +143,8 @@ class Card:
     cores: int
 
     def takes(self, gemm: Gemm) -> bool:
+        if gemm.unfolding:
+            return sliding_tiles.takes(sliding_tiles.Sizes(gemm))
         # To the copy engine, each stride but the last is one more axis of the image.
         strided = sum(axis.stride > 1 for axis in gemm.geometry[:-1])
         return len(gemm.geometry) + 2 + strided <= _MAX_COPY_RANK
@@ -134,7 +152,9 @@ class Card:
     def pads_image(self, gemm: Gemm) -> bool:
         return any([gemm.channels % ALIGNMENT, *(a.size % a.stride for a in gemm.geometry)])
 
-    def costs(self, gemm: Gemm) -> dict[Tiles, float]:
+    def costs(self, gemm: Gemm) -> dict[Any, float]:
+        if gemm.unfolding:
+            return sliding_tiles.costs(sliding_tiles.Sizes(gemm), self.cores)
         return {tiles: cycles(tiles, gemm) for tiles in candidates(gemm, self.cores)}
 
 
@@ -165,7 +185,7 @@ def candidates(gemm: Gemm, cores: int) -> Iterator[Tiles]:
         blocks = cores - cores % columns if resident else cores
         box = best_box(gemm.pixels, rows)
         whole = Tiles(box, n, k, 0, consumers, team, resident, blocks, gemm.x_bytes, gemm.narrows)
-        for tiles in (whole, *_split(whole, gemm)):
+        for tiles in (whole, *_split(whole, gemm), *_shared(whole, gemm)):
             fitting = (SMEM_BYTES - tiles.fixed_bytes(gemm)) // tiles.stage_bytes
             if (stages := min(fitting, tiles.most_stages)) >= 3:
                 yield dataclasses.replace(tiles, stages=stages)
@@ -180,6 +200,13 @@ def _split(tiles: Tiles, gemm: Gemm) -> Iterator[Tiles]:
         for splits in range(2, most + 1):
             if gemm.steps(tiles.k) % splits == 0:
                 yield dataclasses.replace(tiles, splits=splits)
+
+
+def _shared(tiles: Tiles, gemm: Gemm) -> Iterator[Tiles]:
+    """The same for pairs of blocks, if there is enough work to keep L2 busy."""
+    groups = math.prod(box_counts(gemm.pixels, tiles.box)) // tiles.team
+    if not tiles.resident and groups * -(-gemm.features // tiles.n) > tiles.blocks > 1:
+        yield dataclasses.replace(tiles, sharers=2, blocks=tiles.blocks - tiles.blocks % 2)
 
 
 @functools.cache
@@ -204,7 +231,12 @@ def cycles(tiles: Tiles, gemm: Gemm, rates: Rates = RATES) -> float:
     fetch *= 1 + rates.straddling * bool(gemm.channels % min(tiles.k, 64))
     # Large weights strain L2.
     strain = min(gemm.steps(1) * gemm.features / 2**20 / rates.large, 1)
-    from_l2 = tiles.stage_bytes * (rates.fetched + strain * rates.large_weights) / 1024
+    from_l2 = (
+        (rows + weight_rows / tiles.sharers)
+        * tiles.k
+        * (rates.fetched + strain * rates.large_weights)
+        / 1024
+    )
     issue = rates.copy * (tiles.boxes + (not tiles.resident)) + rates.step
     wait = rates.latency / (tiles.stages - 1)
     step = slowest(rates.tensor * multiply, shared, fetch, from_l2, issue, wait)

@@ -97,7 +97,7 @@ class Card:
         channels = -(-gemm.channels // ALIGNMENT)
         pixels = gemm.batch * math.prod(axis.padded for axis in gemm.geometry)
         chunks = max(pixels * channels, gemm.features * gemm.steps(ALIGNMENT))
-        return chunks < 2**31 and gemm.x_bytes == 1
+        return chunks < 2**31 and gemm.x_bytes == 1 and not gemm.unfolding
 
     def pads_image(self, gemm: Gemm) -> bool:
         return gemm.channels % ALIGNMENT > 0

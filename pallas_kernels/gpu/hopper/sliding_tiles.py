@@ -1,0 +1,118 @@
+"""The tiles of Hopper's sliding convolution, and a model of what each costs."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+
+from pallas_kernels.geometry import Axis, Geometry, out_shape
+from pallas_kernels.gpu.hopper.rates import RATES, SLIDING_RATES, SlidingRates
+from pallas_kernels.gpu.tiles import THREADS, WARPS, Gemm, slowest
+
+ROWS = 64  # Of a tile.
+WARP_ROWS = ROWS // WARPS
+
+_MOST_WEIGHT_BYTES = 96 * 1024  # The image's loads need the rest of shared memory as a cache.
+# For each count of warpgroups, a thread's registers, less those for addresses and results.
+_REGISTERS = {2: 200, 3: 136, 4: 88}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """Each of a block's `consumers` warpgroups takes `n` features of `strip` rows at a time."""
+
+    n: int
+    consumers: int
+    strip: int
+    blocks: int
+
+    @property
+    def settings(self) -> dict[str, int]:
+        return {"m": ROWS, "n": self.n, "consumers": self.consumers, "strip": self.strip}
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """A convolution in a sliding form, and the axes of any max pool after it."""
+
+    gemm: Gemm
+    window: Geometry = ()
+
+    @property
+    def pixels(self) -> int:
+        """Those of a tile's row that make one result."""
+        return 2 if self.window else 1
+
+    @property
+    def halo(self) -> int:
+        """How many rows of each warp only serve the windows of others."""
+        return self.window[1].taps - 2 if self.window else 0
+
+    @property
+    def taps(self) -> int:
+        return self.gemm.geometry[0].taps
+
+    @property
+    def depth(self) -> int:
+        return self.gemm.steps(1)
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        image = out_shape(self.window or self.gemm.geometry)
+        return self.gemm.batch, *image, self.gemm.features // self.pixels
+
+    def grid(self, tiles: Tiles) -> tuple[int, int, int]:
+        """The items: (tiles of pixels, strips, tiles of features)."""
+        (batch, _, width), (_, height, _, features) = self.gemm.pixels, self.out_shape
+        count = -(-batch * width // (ROWS - WARPS * self.halo))
+        return count, -(-height // tiles.strip), features // tiles.n
+
+
+def takes(sizes: Sizes) -> bool:
+    gemm = sizes.gemm
+    if gemm.residual or gemm.long_stage or not gemm.itemsize == gemm.x_bytes == 1:
+        return False
+    if gemm.unfolding is None or gemm.unfolding.channels < 4 or gemm.result_bytes >= 2**31:
+        return False
+    # Each row of the product must be the pair of pixels that one window starts from.
+    pairs = gemm.pixels[2]
+    if sizes.window and not (sizes.window[1].size == 2 * pairs and sizes.window[1].out <= pairs):
+        return False
+    fits = sizes.depth * gemm.features <= _MOST_WEIGHT_BYTES
+    return fits and all(map(_takes_pairs, sizes.window)) and any(candidates(sizes, 1))
+
+
+def _takes_pairs(axis: Axis) -> bool:
+    return (axis.stride, axis.dilation) == (2, 1) and axis.before + 2 <= axis.taps <= 3
+
+
+def candidates(sizes: Sizes, cores: int) -> Iterator[Tiles]:
+    """Every tile shape that fits registers, with each height that cuts the image evenly."""
+    _, height, _, features = sizes.out_shape
+    strips = sorted({-(-height // count) for count in range(1, min(height, 32) + 1)} | {1})
+    for n, (consumers, registers) in itertools.product((128, 64, 32, 16), _REGISTERS.items()):
+        # The sums, a pool's largest so far, the patches, and the part of them that is on its way.
+        words = n * (sizes.pixels + bool(sizes.window)) + (sizes.taps + 1) * sizes.gemm.channels / 4
+        if features % n == 0 and words * ROWS / THREADS <= registers:
+            yield from (Tiles(n, consumers, strip, cores) for strip in strips)
+
+
+def costs(sizes: Sizes, cores: int) -> dict[Tiles, float]:
+    return {tiles: cycles(tiles, sizes) for tiles in candidates(sizes, cores)}
+
+
+def cycles(tiles: Tiles, sizes: Sizes, rates: SlidingRates = SLIDING_RATES) -> float:
+    """A model of a launch's time. Warpgroups hide each other's waits, but not each other's work."""
+    gemm, items = sizes.gemm, -(-math.prod(sizes.grid(tiles)) // tiles.blocks)
+    assert gemm.unfolding
+    multiply = sizes.depth / 32 * (rates.multiply * sizes.pixels * tiles.n / 2 + rates.instruction)
+    load = gemm.channels * (rates.word / gemm.unfolding.channels + rates.byte)
+    row = multiply + load + bool(sizes.window) * tiles.n * rates.pooled
+    rows = sizes.pixels * tiles.strip + (sizes.window[0].taps - 2 if sizes.window else 0)
+    work = rows * row + sizes.taps * load + tiles.strip * tiles.n * rates.result
+    alone = rates.alone * work + rows * rates.row_wait + rates.strip_wait
+    turns = -(-items // tiles.consumers)
+    busy = slowest(items * work, turns * alone)
+    moved = gemm.unfolding.image_size + math.prod(sizes.out_shape)
+    start = rates.launch + sizes.depth * gemm.features / 1024 * RATES.preload
+    return start + slowest(busy, moved / 1024 * RATES.memory)
