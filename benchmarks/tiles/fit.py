@@ -20,7 +20,7 @@ from benchmarks.tiles import cases, choices
 from benchmarks.tiles.cases import Case
 from pallas_kernels.gpu import forms
 from pallas_kernels.gpu.hopper import chain_tiles, conv_stencil_tiles, sliding_tiles, tiles
-from pallas_kernels.gpu.hopper.rates import FusedRates, Rates, SlidingRates
+from pallas_kernels.gpu.hopper.rates import FusedRates, Rates, ResidentRates
 
 TIMES = Path(__file__).with_name("times.jsonl")
 _CYCLES_PER_NS = 1.755
@@ -70,7 +70,7 @@ def read(path: Path) -> Iterator[tuple[Case, list[Timed], Timed | None]]:
 def _model(case: Case, choice: forms.Choice) -> Callable[..., float]:
     if case.kernel == "chain":
         chain = choices.chain_of(case)
-        return lambda *rates: chain_tiles.cycles(choice.tiles, chain, *rates[:2])
+        return lambda *rates: chain_tiles.cycles(choice.tiles, chain, rates[2])
     gemm = forms.problem(choices.gemm_of(case.layer, case.adds), choice.form)
     if choice.form.slides:
         sliding = sliding_tiles.Sizes(gemm, choices.pair_of(case).window if case.window else ())
@@ -158,15 +158,16 @@ def main(path: Path = TIMES) -> None:
     used = [row for row in data if row[0] not in held_out]
     copied = [(case, [each for each in timed if not each.slides]) for case, timed, _ in used]
     single = [timed for case, timed in copied if timed and case.kernel == "gemm"]
-    fused = [timed for case, timed in copied if timed and case.kernel != "gemm"]
+    fused = [timed for case, timed in copied if timed and case.kernel == "conv_stencil"]
     fused += [[apart] for _, _, apart in used if apart and apart.cycles]
     mixed = [timed for _, timed, _ in used if any(each.slides for each in timed)]
+    mixed += [timed for case, timed, _ in used if case.kernel == "chain"]
     rates = fitted(Rates(), lambda own: errors(single, own))
     fused_rates = fitted(FusedRates(), lambda own: errors(fused, rates, own))
-    sliding_rates = fitted(SlidingRates(), lambda own: errors(mixed, rates, fused_rates, own))
-    print(f"RATES = {rates}\nFUSED_RATES = {fused_rates}\nSLIDING_RATES = {sliding_rates}")
+    resident_rates = fitted(ResidentRates(), lambda own: errors(mixed, rates, fused_rates, own))
+    print(f"RATES = {rates}\nFUSED_RATES = {fused_rates}\nRESIDENT_RATES = {resident_rates}")
     for name, rows in ("fitted", used), ("held out", [row for row in data if row[0] in held_out]):
-        for kernel, each in losses(rows, rates, fused_rates, sliding_rates).items():
+        for kernel, each in losses(rows, rates, fused_rates, resident_rates).items():
             mean = statistics.geometric_mean(each.values())
             worst = max(each, key=each.__getitem__)
             summary = f"{len(each):3} cases: {mean:.3f}, at worst {each[worst]:.2f} on {worst}"

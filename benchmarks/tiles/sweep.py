@@ -23,16 +23,17 @@ from benchmarks.layers import Layer
 from benchmarks.tiles import cases, choices
 from benchmarks.tiles.cases import Case
 from jaxblock.ops import fused
+from jaxblock.quantization.linear_sum import LinearSum
 from pallas_kernels.gpu.forms import Choice
 
-_CONTENDERS = {"gemm": 12, "chain": 6, "conv_stencil": 14}
+_CONTENDERS = {"gemm": 11, "chain": 3, "conv_stencil": 11}
 _LIKENESS = (
-    ("sliding", "consumers", "team", "splits", "sharers"),
+    ("sliding", "consumers", "team", "splits", "thins"),
     ("sliding", "widened", "unfolded", "m", "n"),
-    ("resident", "strip", "buffers"),
+    ("resident", "strip"),
 )
-# b counts for nothing at this scale, so a sum can be checked as any other result.
-_SUM: Any = {"a_scale": 1, "b_scale": 1e-3, "y_scale": 1, "rounding": "single"}
+# A sum as models have it. b counts for nothing, so it can be checked as any other result.
+_SUM = LinearSum(*np.int32([2**22, 1, 2**21, 22]), None, None, np.dtype(np.int8))
 _GPU = "mosaic_gpu"
 
 _card: Any = None
@@ -60,7 +61,7 @@ def _parameters(layer: Layer, has_relu: bool) -> tuple[np.ndarray, fused.Layer]:
 
 
 def _applied(layer: Layer, own: fused.Layer, x: Any, b: Any = None, **options: Any) -> jax.Array:
-    options |= {} if b is None else {"residual": jb.Residual(b, **_SUM)}
+    options |= {} if b is None else {"residual": jb.Residual._of(b, _SUM)}
     return layer.apply(x, own.w, own.bias, own.output, backend=_GPU, **options)
 
 
@@ -79,9 +80,8 @@ def _chain(case: Case, main: fused.Layer) -> Callable[..., Any]:
         if tiles is None:
             y = _applied(case.layer, main, x, _applied(first, shortcut, b) if shortcut else b)
             return (y, _applied(last, following, y)) if following else (y,)
-        addition = jb.Residual(b, **_SUM)._addition
-        described = fused.as_chain(case.layer.pixels, (shortcut, main, following), addition)
-        return fused.chain(x, b, _with_tiles(described, "main", tiles), addition)
+        described = fused.as_chain(case.layer.pixels, (shortcut, main, following), _SUM)
+        return fused.chain(x, b, _with_tiles(described, "main", tiles), _SUM)
 
     return function
 

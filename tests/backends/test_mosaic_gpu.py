@@ -63,6 +63,7 @@ TILES = [
     (64, 128, 64, 2, 1, True),
     (64, 128, 64, 3, 1, False),
     (128, 64, 32, 3, 3, True),
+    (64, 192, 128, 3, 3, False),
 ]
 
 
@@ -134,30 +135,31 @@ def test_a_split_layer_can_be_mapped(monkeypatch):
     assert_same(run("mosaic_gpu", jax.vmap(layer), a, b), expected)
 
 
-SHARED = [
-    ((5, 9, 9, 48), (2, 1, 48, 72), {"m": 64, "n": 64, "consumers": 2, "team": 1}),
-    ((3, 301, 1, 400), (1, 1, 400, 2100), {"m": 128, "n": 128, "team": 2}),
-    ((21, 7, 7, 256), (3, 3, 256, 200), {"m": 64, "n": 32, "consumers": 3, "team": 3}),
-    ((9, 14, 14, 96), (3, 3, 96, 64), {"m": 128, "k": 32, "consumers": 3, "team": 1}),
+# On 7 blocks, each of these has a last wave of one or two items.
+THINNED = [
+    ((1, 5, 192, 32), (1, 1, 32, 24), {"m": 64, "n": 32, "k": 32, "team": 2}),
+    ((3, 128, 1, 400), (1, 1, 400, 2900), {"m": 128, "n": 128, "team": 2}),
+    ((11, 16, 16, 256), (3, 3, 256, 192), {"m": 64, "n": 192, "team": 3}),
 ]
 
 
-@pytest.mark.parametrize("case", SHARED if ON_HOPPER else SHARED[:1], ids=str)
-def test_blocks_that_share_their_weights_change_no_value(case, monkeypatch):
-    """There are few blocks, so each has many turns, and the boxes do not pair up."""
-    monkeypatch.setattr(device, "cores", lambda *_: 5)
+@pytest.mark.parametrize("case", THINNED if ON_HOPPER else THINNED[:1], ids=str)
+def test_a_thin_last_wave_changes_no_value(case, monkeypatch):
+    monkeypatch.setattr(device, "cores", lambda *_: 7)
+    monkeypatch.setattr(hopper, "interpreted", lambda tiles: tiles)
     rng, (x_shape, w_shape, tiles) = np.random.default_rng(7), case
     x, w = random_integers(rng, x_shape), random_integers(rng, w_shape)
     options = {"padding": "SAME", "x_zero_point": -128}
     stage, oracle = stage_and_oracle("FixedPoint", rng.integers(2**30, 2**31, w_shape[-1]), 11, 5)
-    residual, expected = random_residual(rng, oracle(reference.conv(x, w, **options)), "single")
-    options |= {"output": stage, "residual": residual, "tiles": {"sharers": 2, **tiles}}
-    layer = functools.partial(jb.qconv, backend="mosaic_gpu", **options)
-    assert_same(run("mosaic_gpu", layer, x, w), expected)
+    tiles = {"thins": 1, "widened": 1, **tiles}
+    layer = functools.partial(jb.qconv, output=stage, backend="mosaic_gpu", tiles=tiles, **options)
+    assert_same(run("mosaic_gpu", layer, x, w), oracle(reference.conv(x, w, **options)))
 
 
 @pytest.mark.parametrize(
-    ("rows", "tiles"), [(64, {"splits": 1}), (64, {"splits": 2}), (2**16, {"sharers": 2})], ids=str
+    ("rows", "tiles"),
+    [(64, {"splits": 1}), (64, {"splits": 2}), (2**16 + 2**12, {"thins": 1})],
+    ids=str,
 )
 def test_the_pipeline_lowers_inside_shard_map(rows, tiles):
     a, b = (jax.ShapeDtypeStruct(shape, np.int8) for shape in ((rows, 2048), (2048, 32)))

@@ -8,7 +8,6 @@ import pytest
 
 import jaxblock as jb
 from jaxblock.backends import choice
-from jaxblock.backends.gpu import hopper
 from jaxblock.model import profiling
 from pallas_kernels.gpu.hopper import chain_tiles
 from tests.model.networks import Network
@@ -20,7 +19,6 @@ from tests.targets import (
     pretend,
     run,
     sampled,
-    without_races,
 )
 from tests.tflite import live
 
@@ -38,11 +36,10 @@ def with_saving(monkeypatch, saving):
     monkeypatch.setattr(chain_tiles, "choose", lambda s, *rest: (choose(s, *rest)[0], saving(s)))
 
 
-def force(monkeypatch, rows, n, k, buffers, consumers=1 + ON_HOPPER):
-    """Three stages on two blocks, so that the rings wrap and every consumer has several turns."""
-    tiles = chain_tiles.Tiles((rows,), n, k, 3, consumers, 1, True, 2, buffers=buffers)
+def force(monkeypatch, consumers):
+    """On two blocks, so that every warpgroup has several turns."""
+    tiles = chain_tiles.Tiles(64, consumers, 2)
     monkeypatch.setattr(chain_tiles, "choose", lambda sizes, *_: (tiles, len(sizes.layers)))
-    monkeypatch.setattr(hopper, "interpreted", lambda tiles: tiles)
 
 
 def block(channels, features, shortcut, following, side=5, activation="relu"):
@@ -71,23 +68,23 @@ def assert_all_same(results, expected):
         assert_same(actual, values)
 
 
-# (channels, features, shortcut, following), then (rows, n, k, buffers), then the runtime.
+# (channels, features, shortcut, following), then the warpgroups on a card, then the runtime.
 CASES = [
-    ((48, 80, 16, 48), (64, 64, 32, 2), "reference"),
-    ((64, 256, 64, 64), (64, 128, 64, 2), "xnnpack"),
-    ((32, 144, 0, 16), (64, 64, 32, 3), "micro"),
-    ((64, 256, 0, 128), (64, 128, 64, 2), "reference"),
-    ((144, 32, 0, 96), (64, 64, 128, 3), "reference"),
-    ((16, 128, 0, 32), (128, 64, 128, 3), "xnnpack"),
-    ((64, 256, 0, 32), (64, 128, 64, 2, 1 + 2 * ON_HOPPER), "reference"),
-    ((32, 128, 160, 0), (128, 128, 128, 2), "xnnpack"),
+    ((48, 80, 16, 48), 3, "reference"),
+    ((64, 256, 64, 64), 3, "xnnpack"),
+    ((64, 256, 0, 128), 3, "reference"),
+    ((144, 144, 0, 16), 2, "micro"),
+    ((144, 32, 0, 96), 2, "reference"),
+    ((16, 128, 0, 32), 4, "xnnpack"),
+    ((64, 256, 0, 64), 4, "reference"),
+    ((32, 128, 160, 0), 2, "xnnpack"),
 ]
 
 
 @pytest.mark.parametrize("case", CASES if ON_HOPPER else sampled(CASES, 3), ids=str)
 def test_a_chain_gives_what_its_layers_do(case, always, monkeypatch):
-    sizes, tiles, runtime = case
-    force(monkeypatch, *tiles)
+    sizes, consumers, runtime = case
+    force(monkeypatch, consumers)
     n, outputs = block(*sizes, side=29 if ON_HOPPER else 9, activation=(None, "relu")[sizes[2] > 0])
     model, expected = loaded(n, outputs, runtime)
     assert ops(model, *n.samples) == ["chain"]
@@ -112,16 +109,6 @@ def test_a_chain_that_was_planned_for_a_gpu_runs_on_a_cpu(always):
         traced = jax.jit(model).trace(*n.samples)
     assert (plan.op, plan.backend) == ("chain", "mosaic_gpu")
     assert_all_same(traced.lower().compile()(*n.samples), expected)
-
-
-@not_on_gpu
-@pytest.mark.parametrize(("sizes", "buffers"), [((32, 128, 0, 32), 3), ((32, 64, 32, 32), 2)])
-def test_two_consumers_have_no_race(sizes, buffers, always, monkeypatch, capfd):
-    force(monkeypatch, 64, 64, 32, buffers, consumers=2)
-    n, outputs = block(*sizes, side=11)
-    model, expected = loaded(n, outputs)
-    with without_races(monkeypatch, capfd):
-        assert_all_same(model(*n.samples), expected)
 
 
 def test_a_layer_that_is_read_twice_or_is_not_pointwise_stays_out(always):
@@ -166,6 +153,8 @@ def test_models_chain_only_where_it_pays(monkeypatch):
         ({"channels": 24}, "multiples of 16"),
         ({"following": 144}, "at most 128 features"),
         ({"channels": 512, "features": 2048}, "shared memory"),
+        ({"channels": 1536, "features": 64}, "registers"),
+        ({"rows": 2**25}, "31 bits"),
     ],
 )
 def test_a_chain_says_what_it_cannot_take(change, reason):

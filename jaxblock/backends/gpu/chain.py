@@ -9,8 +9,10 @@ from jaxblock.backends import adapters, weights
 from jaxblock.backends.gpu import dense, device, epilogues
 from jaxblock.backends.problems import Chain, Contraction, ContractionArrays
 from jaxblock.backends.target import Target
+from jaxblock.quantization.linear_sum import LinearSum
 from pallas_kernels.gpu.hopper import chain_tiles
-from pallas_kernels.gpu.hopper.chain_tiles import Sizes, Tiles
+from pallas_kernels.gpu.hopper.chain_tiles import Sizes
+from pallas_kernels.gpu.hopper.resident_tiles import Tiles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,9 +35,13 @@ def configure(problem: Chain, target: Target, interpret: bool) -> Config:
 
 def operands(arrays: Any, problem: Chain, interpret: bool) -> tuple[Any, ...]:
     """The kernel's first arguments: x, b and the three layers."""
-    shortcut, main, _ = arrays
-    pairs = zip(arrays, problem.layers, strict=True)
-    layers = (layer and _layer(own, layer, interpret) for own, layer in pairs)
+    shortcut, main, following = arrays
+    # A sum that takes the offset at no cost gets the shortcut's bytes as they come from a clamp.
+    if is_raised := problem.shortcut is not None and isinstance(main.residual[1], LinearSum):
+        addition = epilogues.of_raised(main.residual[1], b=np.iinfo(np.int8).min)
+        main = main._replace(residual=(None, addition))
+    each = zip((shortcut, main, following), problem.layers, (is_raised, False, False), strict=True)
+    layers = (layer and _layer(own, layer, raises, interpret) for own, layer, raises in each)
     return main.x, shortcut.x if problem.shortcut else main.residual[0], *layers
 
 
@@ -44,8 +50,6 @@ def _why_not_layer(layer: Contraction) -> str | None:
         return "it chains layers that give int8, with no table, weights' zero point or row scales"
     if not layer.facts.knows_stage:
         return "it chains layers whose output stages are known"
-    if layer.batch >= 2**31:
-        return "it counts rows in 31 bits"
     return adapters.why_not_int8(layer)
 
 
@@ -55,13 +59,13 @@ def _sizes(problem: Chain) -> Sizes:
     return Sizes(main.batch, main.channels, main.features, *others)
 
 
-def _layer(arrays: ContractionArrays, problem: Contraction, interpret: bool) -> Any:
-    from pallas_kernels.gpu.hopper.chain import Layer
+def _layer(arrays: ContractionArrays, problem: Contraction, raises: bool, interpret: bool) -> Any:
+    from pallas_kernels.gpu.hopper.resident import Layer
 
     roundings = epilogues.shortcuts(problem.stage, problem.facts)
     addition = arrays.residual[1] if arrays.residual else None
     bias = arrays.bias
-    epilogue = epilogues.epilogue(arrays.stage, None, addition, roundings, interpret)
+    epilogue = epilogues.epilogue(arrays.stage, None, addition, roundings, interpret, raises)
     if epilogues.can_fold(problem, roundings):
         epilogue, bias = epilogues.folded(epilogue, bias, problem.features, roundings), None
     w = weights.stored_as(arrays.w, dense.weight_layout(0))

@@ -48,11 +48,15 @@ def epilogue(
     addition: Sum | None,
     roundings: tuple[Any, ...],
     interpret: bool,
+    raises: bool = False,
 ) -> Any:
-    """`addition(table[stage(acc) - dtype.min], residual)`; each part may be None."""
+    """`addition(table[stage(acc) - dtype.min], residual)`; each part may be None.
+
+    If it `raises`, it has only a stage, and its formulas give `stage(acc) - dtype.min` as int32.
+    """
     from pallas_kernels.gpu.epilogue import Epilogue
 
-    formulas = tuple(functools.partial(_formula, name, interpret) for name in roundings)
+    formulas = tuple(functools.partial(_formula, name, raises, interpret) for name in roundings)
     choice = _fastest(stage) if len(formulas) > 1 else None
     dtype = next((part.dtype for part in (addition, stage) if part is not None), jnp.int32)
     return Epilogue(formulas, choice, (stage, None, addition), dtype, table)
@@ -102,6 +106,12 @@ def folded(plain: Any, bias: jax.Array | None, features: int, roundings: tuple[A
     return plain._replace(operands=(stage, words, *rest))
 
 
+def of_raised(addition: LinearSum, a: int = 0, b: int = 0) -> LinearSum:
+    """The same sum, for operands from which these have been taken."""
+    constant = addition.constant + a * addition.a_multiplier + b * addition.b_multiplier
+    return dataclasses.replace(addition, constant=constant)
+
+
 def _fastest(stage: FixedPoint) -> jax.Array:
     """On the device, the choice that `shortcuts` makes: an index into all that it lists."""
     shift, multiplier, offset, low = jnp.broadcast_arrays(
@@ -122,7 +132,13 @@ def _fastest(stage: FixedPoint) -> jax.Array:
 
 
 def _formula(
-    rounding: str | None, interpret: bool, acc: jax.Array, operands: Any, residual: Any, table: Any
+    rounding: str | None,
+    raises: bool,
+    interpret: bool,
+    acc: jax.Array,
+    operands: Any,
+    residual: Any,
+    table: Any,
 ) -> jax.Array:
     from pallas_kernels.gpu import instructions, tables
     from pallas_kernels.gpu.rounding import scale_down, scale_folded
@@ -138,6 +154,8 @@ def _formula(
     # A shortcut leaves the saturation to the step that follows, which does it at less cost.
     if rounding is not None:
         y = jnp.clip(y, stage.min, stage.max)
+    if raises:
+        return instructions.above_least(y.astype(jnp.int32), stage.dtype, interpret)
     if table is not None:
         y = tables.look_up(table, y.astype(jnp.int32), stage.dtype, interpret)
     elif rounding is not None and addition is None:
@@ -145,8 +163,7 @@ def _formula(
     elif rounding is not None:
         y, least = instructions.above_least(y, stage.dtype, interpret), jnp.iinfo(stage.dtype).min
         if isinstance(addition, LinearSum):  # Its constant takes the offset at no cost.
-            constant = addition.constant + least * addition.a_multiplier
-            addition = dataclasses.replace(addition, constant=constant)
+            addition = of_raised(addition, a=least)
         else:
             y += least
     if addition is None:

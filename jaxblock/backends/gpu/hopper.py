@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
@@ -16,8 +16,6 @@ from pallas_kernels.geometry import Geometry
 from pallas_kernels.gpu.hopper.sliding_tiles import Sizes
 from pallas_kernels.gpu.hopper.tiles import Card, Tiles
 
-T = TypeVar("T", bound=Tiles)
-
 
 def why_not(target: Target, interpret: bool) -> str | None:
     if not interpret and device.capability(target) != device.HOPPER:
@@ -25,10 +23,12 @@ def why_not(target: Target, interpret: bool) -> str | None:
     return device.why_not(target)
 
 
-def interpreted(tiles: T) -> T:
+def interpreted(tiles: Any) -> Any:
     """The same tiles for one warpgroup, which unlike several cannot starve the interpreter."""
-    blocks = 1 if tiles.parts > 1 else tiles.blocks
-    return dataclasses.replace(tiles, consumers=1, team=1, blocks=blocks)
+    if not isinstance(tiles, Tiles):
+        return dataclasses.replace(tiles, consumers=1)
+    blocks = 1 if tiles.splits > 1 else tiles.blocks
+    return dataclasses.replace(tiles, consumers=1, team=1, blocks=blocks, thins=False)
 
 
 def _card(target: Target, interpret: bool) -> Card:
@@ -51,10 +51,9 @@ def _launch(call: dense.Call, tiles: Any, interpret: bool) -> jax.Array:
 def _slide(call: dense.Call, window: Geometry, tiles: Any, interpret: bool) -> jax.Array:
     from pallas_kernels.gpu.hopper.sliding import sliding_conv
 
-    if interpret:  # Its warpgroups would only take turns on the CPU.
-        tiles = dataclasses.replace(tiles, consumers=1)
+    tiles = interpreted(tiles) if interpret else tiles
     arrays, sizes = (call.x, call.w, call.bias, call.pad_value), Sizes(call.gemm, window)
-    return sliding_conv(*arrays, call.epilogue, sizes, tiles, interpret).reshape(sizes.out_shape)
+    return sliding_conv(*arrays, call.epilogue, sizes, tiles, interpret)
 
 
 def _launch_chain(arrays: Any, problem: Chain, config: chain.Config, interpret: bool) -> Any:

@@ -8,6 +8,7 @@ from jaxblock.model.lowering.arithmetic import Add
 from jaxblock.model.lowering.contractions import Convolve
 from jaxblock.model.program import Call, Program, Value
 from jaxblock.quantization.linear_sum import LinearSum
+from pallas_kernels.geometry import is_pointwise
 
 
 def fuse_sums(program: Program) -> Program:
@@ -32,14 +33,19 @@ def _fused(
     found = [convolutions[x] for x in call.inputs if x in convolutions]
     if not found or not all(x in varying and x.shape == call.output.shape for x in call.inputs):
         return None
-    # The later of two, so that its input is not kept waiting in memory.
-    conv, (a, b) = max(found, key=order.__getitem__), call.inputs
+    # A pointwise one, which may join a chain. Or the later, so that its input is not kept waiting.
+    conv, (a, b) = max(found, key=lambda each: (_is_pointwise(each), order[each])), call.inputs
     addition = call.step.addition
     if not isinstance(addition, LinearSum) and addition.subtract:  # No kernel fuses that.
         return None
     addition = addition if conv.output == a else _swapped(addition)
     step = dataclasses.replace(conv.step, addition=addition)  # type: ignore[type-var]
     return call.with_work_of(conv, step=step, inputs=(*conv.inputs, b if conv.output == a else a))
+
+
+def _is_pointwise(call: Call) -> bool:
+    step: Any = call.step
+    return is_pointwise(step.geometry(call.inputs[0].shape))
 
 
 def _swapped(addition: Any) -> Any:

@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from pallas_kernels.gpu.forms import Choice, Form, first_with
+from pallas_kernels.gpu.hopper import resident_tiles
 from pallas_kernels.gpu.hopper import tiles as single
-from pallas_kernels.gpu.hopper.rates import FUSED_RATES, RATES, FusedRates, Rates
-from pallas_kernels.gpu.tiles import ALIGNMENT, THREADS, Gemm, slowest
+from pallas_kernels.gpu.hopper.rates import RESIDENT_RATES, ResidentRates
+from pallas_kernels.gpu.hopper.resident_tiles import DEPTH, ROWS, Tiles
+from pallas_kernels.gpu.tiles import ALIGNMENT, Gemm
 
-# The following layer's sums stay in registers, and its results leave in one copy.
-_FOLLOWING_WIDTHS = (32, 64, 128)
+_FOLLOWING_WIDTHS = (32, 64, 128)  # The following layer's sums stay in registers.
+_OPERAND_BYTES = 28  # The most for each feature: a bias, a multiplier, a shift and four words.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,55 +46,49 @@ class Sizes:
         ]
         return [gemm for gemm in every if gemm.channels and gemm.features]
 
-    def columns(self, n: int) -> int:
-        return -(-self.features // n)
-
-    def steps(self, k: int) -> tuple[int, int]:
-        """For one column of tiles: the shortcut's, and the main layer's."""
-        return -(-self.shortcut // k), -(-self.channels // k)
-
-
-@dataclasses.dataclass(frozen=True)
-class Tiles(single.Tiles):
-    """A consumer takes all the features of its rows, `n` at a time, through a ring of `buffers`."""
-
-    buffers: int = 2
+    @property
+    def items(self) -> int:
+        return -(-self.rows // ROWS)
 
     @property
-    def settings(self) -> dict[str, int]:
-        return super().settings | {"buffers": self.buffers}
+    def columns(self) -> int:
+        """The tiles of the main layer's features. Each is as wide as the next layer's are deep."""
+        return -(-self.features // DEPTH)
 
-    def weight_bytes(self, sizes: Sizes) -> int:
-        depth = sum(sizes.steps(self.k)) * self.k + sizes.following_width
-        return sizes.columns(self.n) * self.n * depth
+    @property
+    def depth(self) -> int:
+        """The bytes that the main layer and the shortcut multiply, for each row."""
+        return sum(n + -n % DEPTH for n in (self.channels, self.shortcut))
 
-    def result_bytes(self, sizes: Sizes) -> int:
-        return self.consumers * self.rows * (self.buffers * self.n + sizes.following_width)
+    @property
+    def loads_ahead(self) -> bool:
+        """Whether those are few enough to load the next item's too."""
+        return self.depth <= 2 * DEPTH
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.columns * DEPTH * (self.depth + self.following_width)
 
 
 def why_not(sizes: Sizes) -> str | None:
-    if any(n % ALIGNMENT for n in dataclasses.astuple(sizes)[1:]):
+    widths = dataclasses.astuple(sizes)[1:]
+    if any(n % ALIGNMENT for n in widths):
         return f"it chains layers whose channels are multiples of {ALIGNMENT}"
     if sizes.following > _FOLLOWING_WIDTHS[-1]:
         return f"the last layer of a chain has at most {_FOLLOWING_WIDTHS[-1]} features"
-    return None if any(candidates(sizes, 1)) else "the weights do not all fit shared memory"
+    if sizes.rows * max(widths) >= 2**33:
+        return "it counts words in 31 bits"
+    features = sizes.columns * DEPTH * (1 + bool(sizes.shortcut)) + sizes.following_width
+    if sizes.weight_bytes + features * _OPERAND_BYTES > single.SMEM_BYTES:
+        return "the weights do not all fit shared memory"
+    return None if candidates(sizes, 1) else "its rows do not fit registers"
 
 
-def candidates(sizes: Sizes, cores: int) -> Iterator[Tiles]:
-    """Every tile shape that fits registers, each with as many stages as fit shared memory."""
-    # A third buffer lets a residual that is loaded set out earlier.
-    counts = (2,) if sizes.shortcut else (3, 2)
-    shapes = itertools.product((128, 64), (128, 64), (128, 64, 32))
-    for (rows, n, k), buffers, consumers in itertools.product(shapes, counts, (2, 3)):
-        held = n // 4 if sizes.shortcut else 0  # The shortcut's bytes, four to a register.
-        if rows * (n + held + sizes.following_width) > single.most_accumulators(consumers):
-            continue
-        tiles = Tiles((rows,), n, k, 0, consumers, 1, True, cores, backwards=True, buffers=buffers)
-        free = single.SMEM_BYTES - tiles.weight_bytes(sizes) - tiles.result_bytes(sizes)
-        # With fewer stages than a turn has steps, one consumer would wait for the other.
-        least = max(3, sizes.columns(n) * sum(sizes.steps(k)))
-        if (stages := min(free // tiles.stage_bytes, tiles.most_stages)) >= least:
-            yield dataclasses.replace(tiles, stages=stages)
+def candidates(sizes: Sizes, cores: int) -> list[Tiles]:
+    # The sums; the shortcut's, or this residual and the next; and the rows that are multiplied.
+    words = DEPTH + sizes.following_width + (DEPTH if sizes.shortcut else DEPTH / 2)
+    words += sizes.depth * (1 + sizes.loads_ahead) / 4
+    return [Tiles(DEPTH, consumers, cores) for consumers in resident_tiles.crews(words)]
 
 
 @functools.cache
@@ -114,25 +109,15 @@ def cycles_apart(sizes: Sizes, cores: int) -> float:
     return sum(min(single.Card(cores).costs(gemm).values()) for gemm in sizes.layers)
 
 
-def cycles(
-    tiles: Tiles, sizes: Sizes, rates: Rates = RATES, fused: FusedRates = FUSED_RATES
-) -> float:
-    """A model of a launch's time, from the parts of a single layer's."""
-    columns, steps = sizes.columns(tiles.n), sum(sizes.steps(tiles.k))
-    multiply = tiles.rows * tiles.weight_bytes(sizes) / 4096
-    stage = functools.partial(single.output_cycles, tiles.rows, rates=rates)
-    output = columns * (stage(tiles.n, True) + bool(sizes.shortcut) * stage(tiles.n, False))
-    output += bool(sizes.following) * stage(sizes.following_width, False)
-    output = fused.chained_output * output + fused.chained_wait * columns * len(sizes.layers)
-    features = columns * tiles.n * (1 + bool(sizes.shortcut)) + sizes.following_width
-    output += fused.chained_result * tiles.rows * features / THREADS
-    rows = rates.image_row * steps + rates.result_row * (1 + (not sizes.shortcut))
-    copies = columns * (tiles.rows * rows + steps * (rates.copy + rates.step))
-    item = slowest(copies, single.arithmetic_cycles(tiles, multiply, output, rates))
-    waves = -(-sizes.rows // (tiles.rows * tiles.blocks))
-
-    residual = sizes.shortcut or sizes.features
-    moved = sizes.rows * (sizes.channels + residual + sizes.features + sizes.following) / 1024
-    moved *= rates.memory
-    start = rates.launch + tiles.weight_bytes(sizes) / 1024 * rates.preload
-    return start + slowest(multiply + rates.last_output * output + (waves - 1) * item, moved)
+def cycles(tiles: Tiles, sizes: Sizes, rates: ResidentRates = RESIDENT_RATES) -> float:
+    """A model of a launch's time."""
+    multiply = functools.partial(resident_tiles.multiply_cycles, rates=rates)
+    output = rates.result + rates.summed + bool(sizes.shortcut) * rates.shortcut
+    column = multiply(sizes.depth, DEPTH) + DEPTH * output
+    column += bool(sizes.following) * multiply(DEPTH, sizes.following_width)
+    work = sizes.columns * column + sizes.following_width * rates.result + sizes.depth * rates.byte
+    waits = sizes.columns * (1 + bool(sizes.following)) * rates.product_wait
+    waits += (not sizes.loads_ahead) * rates.item_wait
+    row = sizes.channels + (sizes.shortcut or sizes.features) + sizes.features + sizes.following
+    traffic = sizes.weight_bytes, sizes.rows * row
+    return resident_tiles.cycles(tiles, sizes.items, work, waits, *traffic, rates)

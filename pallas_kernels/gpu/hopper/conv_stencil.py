@@ -218,8 +218,8 @@ def _convolve(
     row = plgpu.broadcasted_iota(jnp.int32, (tiles.rows, 8), 0, layout=memory.WGMMA)
     row, features = row + (group * tiles.team + turn.member) * tiles.rows, sizes.gemm.features
     room = jnp.where(row < sizes.band_rows(tiles.strip), features - at, 0)
-    place = start + row * features + at, room, features % tiles.n > 0
-    memory.store_runs(y, plan.run, smem.bands, *place, plan.interpret)
+    place = divide(start + at, plan.run)[0] + row * (features // plan.run), room
+    memory.store_runs(y, plan.run, smem.bands, *place, features % tiles.n > 0, plan.interpret)
 
 
 def _filter(

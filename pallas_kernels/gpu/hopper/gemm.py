@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -64,10 +65,10 @@ def implicit_gemm(
     itemsize = jnp.dtype(epilogue.dtype).itemsize
     filler = [*[(0, 0)] * len(pixels), (0, -features % (ALIGNMENT // itemsize))]
     counts = box_counts(pixels, tiles.box)
-    grid = pl.cdiv(math.prod(counts), tiles.team * tiles.sharers), pl.cdiv(features, tiles.n)
+    grid = pl.cdiv(math.prod(counts), tiles.team), pl.cdiv(features, tiles.n)
     taps = depth // tap_count(geometry), *kernel_shape(geometry), pl.cdiv(channels, tiles.k)
     steps = math.prod(taps) // tiles.splits
-    if math.prod(grid) * tiles.sharers <= tiles.blocks:
+    if math.prod(grid) <= tiles.blocks:
         tiles = tiles.for_one_turn(steps)
     plan = _Plan(
         geometry,
@@ -101,7 +102,12 @@ def implicit_gemm(
         def compute(turn: pipeline.Turn) -> None:
             # Branching any later lets the compiler merge the epilogues' starts, and spill.
             tile = functools.partial(_compute_tile, plan, gmem, smem, out_gmem, turn)
-            epilogue.branch(gmem.choice, tile)
+            work = functools.partial(epilogue.branch, gmem.choice, tile)
+            if tiles.thins:  # One that has no share must still pass the stages on.
+                idle = functools.partial(turn.each_step, lambda *_: None)
+                lax.cond(plan.has_share(turn.item, turn.member), work, idle)
+            else:
+                work()
 
         roles = [functools.partial(role, plan, gmem, smem) for role in (_preload, _fetch, _prepare)]
         work = pipeline.Work(*roles, compute)  # type: ignore[call-arg, arg-type]
@@ -140,8 +146,8 @@ class _Plan:
 
     Attributes:
         counts: The boxes along the batch and each spatial axis.
-        grid: (groups of boxes that share weights, tiles of features). Each has `Tiles.parts` items.
-        steps: A tile's, which splits share out: (planes, *taps, blocks of channels).
+        grid: (teams' worth of boxes, tiles of features). Each is an item for each of its parts.
+        steps: The steps of all those parts: (planes, *taps, blocks of channels).
         holds: See `Tiles.holds_operands`.
     """
 
@@ -156,19 +162,33 @@ class _Plan:
     interpret: bool
 
     @property
+    def first_thin(self) -> int:
+        """From this item on, each is for one member of a team."""
+        count = math.prod(self.grid) * self.tiles.splits
+        return count - self.tiles.thins * (count % self.tiles.blocks)
+
+    @property
     def items(self) -> int:
-        return math.prod(self.grid) * self.tiles.parts
+        thinned = math.prod(self.grid) * self.tiles.splits - self.first_thin
+        return self.first_thin + thinned * self.tiles.team
+
+    def has_share(self, item: jax.Array, member: Any) -> jax.Array:
+        beyond = item - self.first_thin
+        return (beyond < 0) | (divide(jnp.maximum(beyond, 0), self.tiles.team)[1] == member)
 
     def locate(self, item: jax.Array, member: Any) -> tuple[jax.Array, list[jax.Array], jax.Array]:
-        """A consumer's box, which may be past the last; its first pixel; its first feature."""
+        """A consumer's box, which may be one past the last; its first pixel; its first feature."""
         tiles, band = self.tiles, BAND_FEATURES // self.tiles.n
-        item, sharer = divide(divide(item, tiles.splits)[0], tiles.sharers)
+        if tiles.thins:
+            beyond = jnp.maximum(item - self.first_thin, 0)
+            item += divide(beyond, tiles.team)[0] - beyond
+        item = divide(item, tiles.splits)[0]
         item = math.prod(self.grid) - 1 - item if tiles.backwards else item
         if tiles.resident or self.grid[1] <= band:
             group, column = divide(item, self.grid[1])
         else:
             group, column = plgpu.planar_snake(item, self.grid, 1, band)
-        box = (group * tiles.sharers + sharer) * tiles.team + member
+        box = group * tiles.team + member
         index = unravel(jnp.minimum(box, math.prod(self.counts) - 1), self.counts)
         return box, [i * side for i, side in zip(index, tiles.box, strict=True)], column * tiles.n
 
@@ -225,6 +245,7 @@ def _fetch(
 ) -> Callable[[jax.Array, jax.Array, Any], None]:
     tiles = plan.tiles
     places = [plan.locate(item, member) for member in range(tiles.team)]
+    shares = [plan.has_share(item, member) if tiles.thins else None for member in range(tiles.team)]
     first = divide(item, tiles.splits)[1] * (math.prod(plan.steps) // tiles.splits)
 
     def start_copies(step: jax.Array, slot: jax.Array, barrier: Any) -> None:
@@ -232,8 +253,8 @@ def _fetch(
         _, *tap, block = unravel(step, plan.steps)
         for box, (x_gmem, (_, corner, _)) in enumerate(itertools.product(gmem.x, places)):
             index = _box_index(plan.geometry, tiles, corner, tap, block * tiles.k, plan.channels)
-            at = slot * tiles.boxes + box
-            memory.load_box(x_gmem, index, smem.x, at, barrier, plan.interpret)
+            at, wanted = slot * tiles.boxes + box, shares[box % tiles.team]
+            memory.load_box(x_gmem, index, smem.x, at, barrier, plan.interpret, wanted)
         if not tiles.resident:
             _load_weights(plan, gmem, smem, places[0][2], step, slot, barrier)
 
@@ -245,8 +266,7 @@ def _load_weights(
 ) -> None:
     tap, block = divide(step, plan.steps[-1])
     index = [pl.ds(column, plan.tiles.n), tap, pl.ds(block * plan.tiles.k, plan.tiles.k)]
-    along = pipeline.CLUSTER_AXIS if plan.tiles.multicasts else None
-    memory.load_box(gmem.w, index, smem.w, slot, barrier, plan.interpret, along)
+    memory.load_box(gmem.w, index, smem.w, slot, barrier, plan.interpret)
 
 
 def _prepare(

@@ -53,16 +53,16 @@ def load_box(
     slot: Any,
     barrier: Any,
     interpret: bool,
-    along: str | None = None,
+    wanted: jax.Array | None = None,
 ) -> None:
     """Starts copying a box into a slot, with zeros for what lies outside the source.
 
-    The blocks `along` an axis of the cluster must all ask for the same box, and share the copy.
+    A copy that is not `wanted` may be left out, but still arrives at the barrier.
     """
     boxes_smem, rows_smem = views
     if not interpret:
         source = source_gmem.at[tuple(index)]
-        plgpu.copy_gmem_to_smem(source, boxes_smem.at[slot], barrier, collective_axes=along)
+        plgpu.copy_gmem_to_smem(source, boxes_smem.at[slot], barrier, predicate=wanted)
     elif len(boxes_smem.shape) == 3:  # Rows already, and none before the start.
         plgpu.copy_gmem_to_smem(source_gmem.at[tuple(index)], rows_smem.at[slot], barrier)
     else:
@@ -108,17 +108,17 @@ def store_runs(
     is_ragged: bool,
     interpret: bool,
 ) -> None:
-    """Stores a tile of bytes, whose columns are `in_runs`: each row from its `start` on.
+    """Stores a tile of bytes, whose columns are `in_runs`: each row from run `start` on.
 
     Only a row's first `room` bytes are stored, which are all or none unless `is_ragged`. Both
     arrays are (rows, 8), and the same along each row.
     """
     if interpret:
         column = in_runs(lax.iota(jnp.int32, value.shape[1]), run)[None]
-        index = jnp.where(column < room[:, :1], start[:, :1] + column, flat_ref.shape[0])
+        index = jnp.where(column < room[:, :1], start[:, :1] * run + column, flat_ref.shape[0])
         flat_ref[...] = flat_ref[...].at[index].set(value, mode="drop")
         return
-    own = (plgpu.broadcasted_iota(jnp.int32, start.shape, 1, layout=WGMMA) >> 1) * run
+    thread = plgpu.broadcasted_iota(jnp.int32, start.shape, 1, layout=WGMMA) >> 1
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), WGMMA, WGMMA, WGMMA))
     def inline(_: Any, flat: Any, tile: Any, first: Any, room: Any) -> None:
@@ -130,11 +130,12 @@ def store_runs(
                 pairs = tile.registers[block, ahead // 8 : (ahead + 4 * run) // 8, *rest]
                 least = mgpu.c(ahead if is_ragged else 0, left.type)
                 with mgpu.when(arith.cmpi(arith.CmpIPredicate.sgt, left, least)):
-                    place = arith.addi(at, mgpu.c(ahead, at.type))
-                    index = arith.index_cast(ir.IndexType.get(), place)
+                    runs = arith.index_cast(ir.IndexType.get(), at)
+                    index = arith.muli(runs, mgpu.c(run, runs.type))
+                    index = arith.addi(index, mgpu.c(ahead, runs.type))
                     vector.store(instructions.joined(pairs), flat, [index], alignment=run)
 
-    operands = value, start + own, room - own
+    operands = value, start + thread, room - thread * run
     inline(flat_ref, *(plgpu.layout_cast(each, WGMMA) for each in operands))
 
 

@@ -20,7 +20,7 @@ from pallas_kernels.gpu.hopper.tiles import Tiles
 from pallas_kernels.gpu.indices import divide, repeat
 from pallas_kernels.gpu.tiles import WARPS
 
-_BLOCK_AXIS, CLUSTER_AXIS, _WARPGROUP_AXIS = "block", "cluster", "warpgroup"
+_BLOCK_AXIS, SPLIT_AXIS, _WARPGROUP_AXIS = "block", "split", "warpgroup"
 
 Multiply = Callable[[jax.Array, jax.Array], None]
 
@@ -85,7 +85,7 @@ def launch(
 ) -> Callable[..., Any]:
     """`plgpu.kernel` for a body that calls `run`."""
     if tiles.cluster > 1:
-        options |= {"cluster": (tiles.cluster,), "cluster_names": (CLUSTER_AXIS,)}
+        options |= {"cluster": (tiles.cluster,), "cluster_names": (SPLIT_AXIS,)}
     return plgpu.kernel(
         kernel,
         grid=(min(items, tiles.blocks) // tiles.cluster,),
@@ -103,12 +103,9 @@ def launch(
 
 def ring(tiles: Tiles) -> Ring:
     copies = tiles.boxes + (not tiles.resident)
-    # A stage that another block copies to must be free in both.
-    shared = functools.partial(plgpu.ClusterBarrier, collective_axes=(CLUSTER_AXIS,))
-    empty: Any = shared if tiles.multicasts else plgpu.Barrier
     return Ring(
         full=plgpu.Barrier(num_arrivals=copies, num_barriers=tiles.teams * tiles.stages),
-        empty=empty(num_arrivals=tiles.team, num_barriers=tiles.stages),
+        empty=plgpu.Barrier(num_arrivals=tiles.team, num_barriers=tiles.stages),
     )
 
 
@@ -116,7 +113,7 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
     """The body of a kernel, whose blocks share out the items."""
     block, warpgroup = lax.axis_index(_BLOCK_AXIS), lax.axis_index(_WARPGROUP_AXIS)
     if tiles.cluster > 1:
-        block = block * tiles.cluster + lax.axis_index(CLUSTER_AXIS)
+        block = block * tiles.cluster + lax.axis_index(SPLIT_AXIS)
     blocks, teams = min(items, tiles.blocks), tiles.teams
     turns = divide(items - block + blocks - 1, blocks)[0]
     if tiles.consumers == 1:

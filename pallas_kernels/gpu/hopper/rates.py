@@ -54,15 +54,12 @@ class Rates(NamedTuple):
     # Split K: launching blocks as a cluster, and a KiB of sums from one block to another.
     cluster: float = 1200
     exchanged: float = 30
+    thinned: float = 1.3  # How much longer than its share of an item one consumer takes alone.
 
 
 class FusedRates(NamedTuple):
-    """Those of the kernels for several layers, and of the stencil that one of them replaces."""
+    """Those of the convolution with a stencil, and of that stencil alone."""
 
-    # A chain: the share of its layers' output stages, 128 results, and the wait for each product.
-    chained_output: float = 1
-    chained_result: float = 3
-    chained_wait: float = 100
     # A stencil's thread: a strip, a load, a result, and each instruction of its filter.
     strip: float = 200
     load: float = 2
@@ -85,78 +82,96 @@ class FusedRates(NamedTuple):
     work_of_two: float = 1.1  # How much longer work takes with only two consumers.
 
 
-class SlidingRates(NamedTuple):
-    """Those of the sliding convolution."""
+class ResidentRates(NamedTuple):
+    """Those of the sliding convolution and the chain, for a tile of 64 rows."""
 
+    # Any launch, and each KiB of weights that it loads first.
     launch: float = 4000
-    # A row of a tile: the share of its rated time on the tensor cores, and each instruction.
+    preload: float = 37
+    # A product: the share of its rated time on the tensor cores, and each instruction.
     multiply: float = 0.9
     instruction: float = 4
-    # Each word and each byte that a pixel loads.
+    # Each word and each byte that a row loads, and each step down a strip.
     word: float = 3
-    byte: float = 0.2
-    # A feature: its share of a pool, and its output stage.
-    pooled: float = 1
-    result: float = 2
-    # What a lone warpgroup takes: for each cycle of work, for a row and for a strip.
+    byte: float = 0.3
+    row: float = 40
+    # A feature: its output stage, and how much more with a pool, a sum, or a shortcut's stage.
+    result: float = 3
+    pooled: float = 2.5
+    summed: float = 7
+    shortcut: float = 3.5
+    # What a lone warpgroup takes: for each cycle of work, for a product and for an item.
     alone: float = 1.3
-    row_wait: float = 300
-    strip_wait: float = 1500
+    product_wait: float = 300
+    item_wait: float = 1500
 
 
 RATES = Rates(
-    launch=2990.0,
-    preload=37.2,
-    memory=0.604,
-    tensor=0.839,
-    shared=1.43,
-    image_row=1.71,
-    weight_row=1.48,
-    result_row=2.99,
-    straddling=1.34,
-    unaligned=0.405,
-    overhang=1.53,
-    fetched=2.42,
-    large_weights=20.6,
-    large=9.59,
-    copy=108.0,
-    step=6.0,
-    latency=1130.0,
-    result=8.75,
-    residual=21.5,
-    feature=9.95,
-    tile=222.0,
-    held=10.5,
-    held_in_sum=2.03,
-    multiply_in_turns=0.687,
-    output_of_two=0.657,
-    output_of_three=0.538,
-    two_in_step=1.21,
-    three_in_step=1.59,
-    stalled=0.366,
-    last_output=1.56,
-    cluster=1400.0,
-    exchanged=66.3,
+    launch=3370.0,
+    preload=27.0,
+    memory=0.609,
+    tensor=0.864,
+    shared=1.24,
+    image_row=1.83,
+    weight_row=1.44,
+    result_row=2.88,
+    straddling=1.23,
+    unaligned=0.795,
+    overhang=0.356,
+    fetched=1.53,
+    large_weights=17.5,
+    large=6.07,
+    copy=28.1,
+    step=109.0,
+    latency=1410.0,
+    result=5.28,
+    residual=15.5,
+    feature=8.18,
+    tile=399.0,
+    held=11.6,
+    held_in_sum=10.3,
+    multiply_in_turns=0.695,
+    output_of_two=0.804,
+    output_of_three=0.662,
+    two_in_step=1.4,
+    three_in_step=1.72,
+    stalled=0.669,
+    last_output=1.37,
+    cluster=1060.0,
+    exchanged=66.7,
+    thinned=1.3,
 )
 FUSED_RATES = FusedRates(
-    chained_output=0.56,
-    chained_result=7.88,
-    chained_wait=113.0,
-    strip=101.0,
-    load=2.42,
-    filtered=2.45,
-    product=2.18,
-    maximum=0.203,
-    stencil=1.41,
-    band_result=10.5,
-    band_feature=3.14,
-    band_product=42.2,
-    band_multiply=0.288,
-    band_copies=1.46,
-    band_launch=1.91,
-    tile_wait=365.0,
-    strip_wait=357.0,
-    alone=0.539,
-    work_of_two=1.16,
+    strip=143.0,
+    load=3.51,
+    filtered=4.02,
+    product=2.28,
+    maximum=0.272,
+    stencil=1.17,
+    band_result=6.98,
+    band_feature=3.79,
+    band_product=19.0,
+    band_multiply=0.724,
+    band_copies=1.94,
+    band_launch=2.01,
+    tile_wait=547.0,
+    strip_wait=173.0,
+    alone=0.542,
+    work_of_two=1.19,
 )
-SLIDING_RATES = SlidingRates()
+RESIDENT_RATES = ResidentRates(
+    launch=1550.0,
+    preload=43.7,
+    multiply=0.785,
+    instruction=0.376,
+    word=1.01,
+    byte=0.724,
+    row=48.1,
+    result=4.83,
+    pooled=1.72,
+    summed=6.29,
+    shortcut=0.465,
+    alone=1.41,
+    product_wait=309.0,
+    item_wait=389.0,
+)

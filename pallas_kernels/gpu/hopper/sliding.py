@@ -18,20 +18,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.fixed_point import INT32_MAX, INT32_MIN
-from pallas_kernels.gpu import tables
 from pallas_kernels.gpu.epilogue import Epilogue, Formula
-from pallas_kernels.gpu.forms import SLIDING_DEPTH
-from pallas_kernels.gpu.hopper import fragments, memory, operands
-from pallas_kernels.gpu.hopper.sliding_tiles import ROWS, WARP_ROWS, Sizes, Tiles
+from pallas_kernels.gpu.hopper import fragments, memory, resident
+from pallas_kernels.gpu.hopper.resident import Parameters
+from pallas_kernels.gpu.hopper.resident_tiles import DEPTH, WARP_ROWS
+from pallas_kernels.gpu.hopper.sliding_tiles import Sizes, Tiles
 from pallas_kernels.gpu.indices import divide, repeat, unravel
 from pallas_kernels.gpu.tiles import WARPS
-from pallas_kernels.patches import Patches
-
-_BLOCK_AXIS, _WARPGROUP_AXIS = "block", "warpgroup"
 
 Window = list[jax.Array]  # A tile's patches: the part that each tap down the filter reads.
 
@@ -46,7 +41,7 @@ def sliding_conv(
     tiles: Tiles,
     interpret: bool = False,
 ) -> jax.Array:
-    """`epilogue(conv(x, w) + bias)`, and any pool of that, flattened.
+    """`epilogue(conv(x, w) + bias)`, or the pool of that.
 
     Args:
         x: int8: the image of which `sizes.gemm` has the unfolding.
@@ -58,62 +53,36 @@ def sliding_conv(
         tiles: Any of `sliding_tiles.candidates`. They never change the result.
         interpret: Whether to run in the interpreter.
     """
-    if x.dtype != jnp.int8 or w.dtype != jnp.int8:
-        raise TypeError(f"wgmma reads all bytes as int8, but got {x.dtype} and {w.dtype}")
+    if x.dtype != jnp.int8:
+        raise TypeError(f"wgmma reads all bytes as int8, but got {x.dtype}")
     plan = _Plan(sizes, tiles, interpret)
-
-    def by_feature(array: jax.Array) -> jax.Array:
-        return memory.in_runs(array, plan.run) if array.ndim else array
-
-    w, bias, parameters = jax.tree.map(by_feature, (w, bias, epilogue.operands))
     # A tile has the same features of each of its pixels.
-    w = fragments.as_loaded(w, plan.unfolding.channels)
     w = w.reshape(sizes.pixels, -1, tiles.n, sizes.depth).swapaxes(0, 1).reshape(-1, sizes.depth)
-    inputs = _Inputs(x.ravel(), w, bias, pad_value, parameters, epilogue.choice, epilogue.table)
-    arrays, structure = jax.tree.flatten(inputs)
+    layer = resident.Layer(w, bias, epilogue)
 
-    def kernel(*refs: Any) -> None:
-        gmem = jax.tree.unflatten(structure, refs[: len(arrays)])
-        out_gmem, *scratch = refs[len(arrays) :]
-        smem = _Scratch(*scratch)
-        _preload(plan, gmem, smem)
-        epilogue.branch(gmem.choice, functools.partial(_work, plan, gmem, smem, out_gmem))
+    def work(turns: resident.Turns, images: Any, layers: Any, results: Any) -> None:
+        x_gmem, pad_gmem, choice_gmem = images
+        refs = _Refs(x_gmem, 0 if pad_gmem is None else pad_gmem[0], layers[0], results[0])
+        epilogue.branch(choice_gmem, functools.partial(_work, plan, turns, refs))
 
-    scratch = _Scratch(
-        w=memory.box_buffers(plan.weight_tiles, (plan.n,), SLIDING_DEPTH, jnp.int8, interpret),
-        table=tables.scratch(epilogue.table),
-        preloaded=plgpu.Barrier(num_arrivals=plan.weight_tiles),
+    (y,) = resident.launch(
+        work,
+        (x.ravel(), pad_value, epilogue.choice),
+        [resident.arranged(layer, tiles.n, sizes.unfolding.channels, sizes.pixels)],
+        [jax.ShapeDtypeStruct((math.prod(sizes.out_shape),), epilogue.dtype)],
+        math.prod(sizes.grid(tiles)),
+        tiles,
+        "int8_sliding_conv" + "_max_pool" * bool(sizes.window),
+        interpret,
     )
-    return plgpu.kernel(
-        kernel,
-        out_type=jax.ShapeDtypeStruct((math.prod(sizes.out_shape),), epilogue.dtype),
-        scratch_types=list(scratch),
-        grid=(plan.blocks,),
-        grid_names=(_BLOCK_AXIS,),
-        num_threads=tiles.consumers,
-        thread_name=_WARPGROUP_AXIS,
-        kernel_name="int8_sliding_conv" + "_max_pool" * bool(sizes.window),
-        compiler_params=plgpu.CompilerParams(
-            reduction_scratch_bytes=0, unsafe_no_auto_barriers=True
-        ),
-        interpret=plgpu.InterpretGPUParams() if interpret else None,
-    )(*map(jnp.atleast_1d, arrays))
+    return y.reshape(sizes.out_shape)
 
 
-class _Inputs(NamedTuple):
-    x: Any
-    w: Any
-    bias: Any
+class _Refs(NamedTuple):
+    x_gmem: Any
     pad_value: Any
-    operands: Any
-    choice: Any
-    table: Any
-
-
-class _Scratch(NamedTuple):
-    w: Any
-    table: Any
-    preloaded: Any
+    layer: Parameters
+    out_gmem: Any
 
 
 class _Place(NamedTuple):
@@ -133,37 +102,6 @@ class _Plan:
     interpret: bool
 
     @property
-    def unfolding(self) -> Patches:
-        assert self.sizes.gemm.unfolding
-        return self.sizes.gemm.unfolding
-
-    @property
-    def grid(self) -> tuple[int, int, int]:
-        return self.sizes.grid(self.tiles)
-
-    @property
-    def blocks(self) -> int:
-        return min(math.prod(self.grid), self.tiles.blocks)
-
-    @property
-    def n(self) -> int:
-        """The columns of a tile's sums."""
-        return self.sizes.pixels * self.tiles.n
-
-    @property
-    def steps(self) -> int:
-        return self.sizes.depth // SLIDING_DEPTH
-
-    @property
-    def weight_tiles(self) -> int:
-        return self.grid[2] * self.steps
-
-    @property
-    def run(self) -> int:
-        """The bytes that a thread stores at once."""
-        return min(16, self.tiles.n // 4)
-
-    @property
     def looks_left(self) -> bool:
         """Whether a window's third pixel is on the left of its pair."""
         return not self.sizes.halo or self.sizes.window[1].before == 1
@@ -171,7 +109,7 @@ class _Plan:
     def locate(self, tile: jax.Array) -> _Place:
         """With a halo, a warp's first row only lends its sums to the second."""
         sizes, (batch, _, width) = self.sizes, self.sizes.gemm.pixels
-        row = plgpu.broadcasted_iota(jnp.int32, (ROWS, 8), 0, layout=memory.WGMMA)
+        row = resident.row_numbers()
         warp, place = divide(row, WARP_ROWS)
         place = fragments.place_in_warp(row) - 1 if sizes.halo else place
         number = (tile * WARPS + warp) * (WARP_ROWS - sizes.halo) + place
@@ -183,42 +121,26 @@ class _Plan:
         )
 
 
-def _preload(plan: _Plan, gmem: _Inputs, smem: _Scratch) -> None:
-    @pl.when(lax.axis_index(_WARPGROUP_AXIS) == 0)
-    def _() -> None:
-        @repeat(plan.weight_tiles)
-        def _(slot: jax.Array) -> None:
-            column, step = divide(slot, plan.steps)
-            index = [pl.ds(column * plan.n, plan.n), pl.ds(step * SLIDING_DEPTH, SLIDING_DEPTH)]
-            memory.load_box(gmem.w, index, smem.w, slot, smem.preloaded, plan.interpret)
+def _work(plan: _Plan, turns: resident.Turns, refs: _Refs, formula: Formula) -> None:
+    sizes, tiles = plan.sizes, plan.tiles
 
-    if gmem.table is not None:  # Each warpgroup writes all of it, so none waits for another.
-        tables.copy(gmem.table, smem.table, 1, plan.interpret)
-    plgpu.barrier_wait(smem.preloaded)
-
-
-def _work(plan: _Plan, gmem: _Inputs, smem: _Scratch, out_gmem: Any, formula: Formula) -> None:
-    sizes, tiles, workers = plan.sizes, plan.tiles, plan.blocks * plan.tiles.consumers
-    worker = lax.axis_index(_WARPGROUP_AXIS) * plan.blocks + lax.axis_index(_BLOCK_AXIS)
-    fill = jnp.int32(0) if gmem.pad_value is None else gmem.pad_value[0]
-
-    @repeat(divide(math.prod(plan.grid) - worker + workers - 1, workers)[0])
+    @repeat(turns.count)
     def _(turn: jax.Array) -> None:
-        tile, strip, column = unravel(worker + turn * workers, plan.grid)
+        tile, strip, column = unravel(turns.item(turn), sizes.grid(tiles))
         place, first = plan.locate(tile), strip * tiles.strip
         rows = first, jnp.minimum(first + tiles.strip, sizes.out_shape[1])
-        load = functools.partial(_load, plan, gmem.x, fill, place)
+        load = functools.partial(_load, plan, refs, place)
 
         def start(row: jax.Array) -> Window:
             return [load(row + tap) for tap in range(sizes.taps)]
 
         def advance(window: Window, row: jax.Array) -> tuple[Window, jax.Array]:
             """The next row's window, and this row's sums."""
-            ahead, planes = load(row + sizes.taps), window * sizes.gemm.planes
-            sums = fragments.products(planes, smem.w[1], column * plan.steps, plan.interpret)
-            return [*window[1:], ahead], sums
+            ahead, weights = load(row + sizes.taps), column * (sizes.depth // DEPTH)
+            product = fragments.Product(window * sizes.gemm.planes, refs.layer.w, weights)
+            return [*window[1:], ahead], fragments.sums([product], plan.interpret)[0]
 
-        store = functools.partial(_store, plan, gmem, smem, out_gmem, formula, place, column)
+        store = functools.partial(_store, plan, refs, formula, place, column * tiles.n)
         slide = functools.partial(_slide_pool, plan, place) if sizes.window else _slide
         slide(rows, start, advance, store)
 
@@ -229,7 +151,7 @@ def _slide(rows: Any, start: Callable[..., Window], advance: Any, store: Any) ->
         store(row, sums)
         return window
 
-    lax.fori_loop(*rows, step, start(rows[0]))
+    lax.fori_loop(rows[0], rows[1], step, start(rows[0]))
 
 
 def _slide_pool(
@@ -250,14 +172,14 @@ def _slide_pool(
     def step(row: jax.Array, carried: Any) -> Any:
         (window, above), top = carried, 2 * row - down.before + shared
         window, upper = pooled(window, top, overhangs)
-        upper = functools.reduce(jnp.maximum, above, upper)
+        upper = jnp.maximum(upper, *above) if shared else upper
         window, lower = pooled(window, top + 1, overhangs)
         store(row, jnp.maximum(upper, lower))
         return window, [lower] * shared
 
     top = 2 * rows[0] - down.before
     window, *above = pooled(start(top), top, down.before) if shared else (start(top),)
-    lax.fori_loop(*rows, step, (window, above))
+    lax.fori_loop(rows[0], rows[1], step, (window, above))
 
 
 def _across(plan: _Plan, place: _Place, sums: jax.Array) -> jax.Array:
@@ -273,36 +195,25 @@ def _across(plan: _Plan, place: _Place, sums: jax.Array) -> jax.Array:
     return jnp.maximum(jnp.maximum(left, right), jnp.where(at_edge, left, third))
 
 
-def _load(plan: _Plan, x_gmem: Any, fill: jax.Array, place: _Place, row: jax.Array) -> jax.Array:
+def _load(plan: _Plan, refs: _Refs, place: _Place, row: jax.Array) -> jax.Array:
     """What the tile's pixels have in one row of the unfolded image."""
-    down, across = plan.unfolding.geometry
+    (down, across), word = plan.sizes.unfolding.geometry, plan.sizes.unfolding.channels
     top, column = row * down.stride - down.before, place.across * across.stride - across.before
     start = (place.image * down.size + top) * across.size + column
-    widths = [
-        jnp.where((top >= -i) & (top < down.size - i), np.int32(across.size), np.int32(0))
-        for i in range(down.taps)
-    ]
-    how = across.size, across.taps, plan.unfolding.channels, fill, plan.interpret
-    return fragments.load(x_gmem, start, column, widths, *how)
+    is_inside = ((top >= -i) & (top < down.size - i) for i in range(down.taps))
+    widths = [jnp.where(each, *np.int32([across.size, 0])) for each in is_inside]
+    stretches = [i * across.size for i in range(down.taps)], across.taps, word
+    ends = fragments.Ends(column, widths, refs.pad_value)
+    return fragments.load(refs.x_gmem, start, *stretches, ends, plan.interpret)
 
 
 def _store(
-    plan: _Plan,
-    gmem: _Inputs,
-    smem: _Scratch,
-    out_gmem: Any,
-    formula: Formula,
-    place: _Place,
-    column: jax.Array,
-    row: jax.Array,
-    sums: jax.Array,
+    plan: _Plan, refs: _Refs, formula: Formula, place: _Place, at: Any, row: Any, sums: jax.Array
 ) -> None:
-    (_, height, width, features), at = plan.sizes.out_shape, column * plan.tiles.n
-    load = functools.partial(
-        operands.load, box=None, column=at, shape=sums.shape, interpret=plan.interpret
-    )
-    sums = sums if gmem.bias is None else sums + load(gmem.bias)
-    y = formula(sums, jax.tree.map(load, gmem.operands), None, smem.table)
-    start = ((place.image * height + row) * width + place.across) * features + at
-    room = jnp.where(place.is_kept, np.int32(plan.tiles.n), np.int32(0))
-    memory.store_runs(y, plan.run, out_gmem, start, room, False, plan.interpret)
+    (_, height, width, features), n, layer = plan.sizes.out_shape, plan.tiles.n, refs.layer
+    bias, operands = resident.load((layer.bias, layer.operands), at, n, plan.interpret)
+    y = formula(sums if bias is None else sums + bias, operands, None, layer.table)
+    pixel, run = (place.image * height + row) * width + place.across, resident.run_of(n)
+    start = pixel * (features // run) + divide(at, run)[0]
+    room = jnp.where(place.is_kept, *np.int32([n, 0]))
+    memory.store_runs(y, run, refs.out_gmem, start, room, False, plan.interpret)

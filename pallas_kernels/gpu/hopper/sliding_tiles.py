@@ -6,29 +6,24 @@ import math
 from collections.abc import Iterator
 
 from pallas_kernels.geometry import Axis, Geometry, out_shape
-from pallas_kernels.gpu.hopper.rates import RATES, SLIDING_RATES, SlidingRates
-from pallas_kernels.gpu.tiles import THREADS, WARPS, Gemm, slowest
-
-ROWS = 64  # Of a tile.
-WARP_ROWS = ROWS // WARPS
+from pallas_kernels.gpu.hopper import resident_tiles
+from pallas_kernels.gpu.hopper.rates import RESIDENT_RATES, ResidentRates
+from pallas_kernels.gpu.hopper.resident_tiles import ROWS
+from pallas_kernels.gpu.tiles import WARPS, Gemm
+from pallas_kernels.patches import Patches
 
 _MOST_WEIGHT_BYTES = 96 * 1024  # The image's loads need the rest of shared memory as a cache.
-# For each count of warpgroups, a thread's registers, less those for addresses and results.
-_REGISTERS = {2: 200, 3: 136, 4: 88}
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiles:
-    """Each of a block's `consumers` warpgroups takes `n` features of `strip` rows at a time."""
+class Tiles(resident_tiles.Tiles):
+    """An item is `strip` rows of the result."""
 
-    n: int
-    consumers: int
     strip: int
-    blocks: int
 
     @property
     def settings(self) -> dict[str, int]:
-        return {"m": ROWS, "n": self.n, "consumers": self.consumers, "strip": self.strip}
+        return super().settings | {"strip": self.strip}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +32,11 @@ class Sizes:
 
     gemm: Gemm
     window: Geometry = ()
+
+    @property
+    def unfolding(self) -> Patches:
+        assert self.gemm.unfolding
+        return self.gemm.unfolding
 
     @property
     def pixels(self) -> int:
@@ -72,7 +72,7 @@ def takes(sizes: Sizes) -> bool:
     gemm = sizes.gemm
     if gemm.residual or gemm.long_stage or not gemm.itemsize == gemm.x_bytes == 1:
         return False
-    if gemm.unfolding is None or gemm.unfolding.channels < 4 or gemm.result_bytes >= 2**31:
+    if sizes.unfolding.channels < 4 or gemm.result_bytes >= 2**33:  # Words count in 31 bits.
         return False
     # Each row of the product must be the pair of pixels that one window starts from.
     pairs = gemm.pixels[2]
@@ -90,29 +90,25 @@ def candidates(sizes: Sizes, cores: int) -> Iterator[Tiles]:
     """Every tile shape that fits registers, with each height that cuts the image evenly."""
     _, height, _, features = sizes.out_shape
     strips = sorted({-(-height // count) for count in range(1, min(height, 32) + 1)} | {1})
-    for n, (consumers, registers) in itertools.product((128, 64, 32, 16), _REGISTERS.items()):
+    for n in (n for n in (128, 64, 32, 16) if features % n == 0):
         # The sums, a pool's largest so far, the patches, and the part of them that is on its way.
         words = n * (sizes.pixels + bool(sizes.window)) + (sizes.taps + 1) * sizes.gemm.channels / 4
-        if features % n == 0 and words * ROWS / THREADS <= registers:
-            yield from (Tiles(n, consumers, strip, cores) for strip in strips)
+        for consumers, strip in itertools.product(resident_tiles.crews(words), strips):
+            yield Tiles(n, consumers, cores, strip)
 
 
 def costs(sizes: Sizes, cores: int) -> dict[Tiles, float]:
     return {tiles: cycles(tiles, sizes) for tiles in candidates(sizes, cores)}
 
 
-def cycles(tiles: Tiles, sizes: Sizes, rates: SlidingRates = SLIDING_RATES) -> float:
-    """A model of a launch's time. Warpgroups hide each other's waits, but not each other's work."""
-    gemm, items = sizes.gemm, -(-math.prod(sizes.grid(tiles)) // tiles.blocks)
-    assert gemm.unfolding
-    multiply = sizes.depth / 32 * (rates.multiply * sizes.pixels * tiles.n / 2 + rates.instruction)
-    load = gemm.channels * (rates.word / gemm.unfolding.channels + rates.byte)
-    row = multiply + load + bool(sizes.window) * tiles.n * rates.pooled
+def cycles(tiles: Tiles, sizes: Sizes, rates: ResidentRates = RESIDENT_RATES) -> float:
+    """A model of a launch's time."""
+    gemm, unfolding = sizes.gemm, sizes.unfolding
+    load = gemm.channels * (rates.word / unfolding.channels + rates.byte)
+    row = load + resident_tiles.multiply_cycles(sizes.depth, sizes.pixels * tiles.n, rates)
+    row += rates.row + bool(sizes.window) * tiles.n * rates.pooled
     rows = sizes.pixels * tiles.strip + (sizes.window[0].taps - 2 if sizes.window else 0)
     work = rows * row + sizes.taps * load + tiles.strip * tiles.n * rates.result
-    alone = rates.alone * work + rows * rates.row_wait + rates.strip_wait
-    turns = -(-items // tiles.consumers)
-    busy = slowest(items * work, turns * alone)
-    moved = gemm.unfolding.image_size + math.prod(sizes.out_shape)
-    start = rates.launch + sizes.depth * gemm.features / 1024 * RATES.preload
-    return start + slowest(busy, moved / 1024 * RATES.memory)
+    waits = rows * rates.product_wait + rates.item_wait
+    traffic = sizes.depth * gemm.features, unfolding.image_size + math.prod(sizes.out_shape)
+    return resident_tiles.cycles(tiles, math.prod(sizes.grid(tiles)), work, waits, *traffic, rates)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu.hopper.pipeline import CLUSTER_AXIS
+from pallas_kernels.gpu.hopper.pipeline import SPLIT_AXIS
 from pallas_kernels.gpu.hopper.tiles import Tiles
 
 
@@ -34,7 +34,7 @@ def send(sums: jax.Array, inbox: Inbox, part: jax.Array, interpret: bool) -> Non
         inbox.sums[part] = sums
         plgpu.barrier_arrive(inbox.arrived)
     else:
-        last = {"cluster_idx": jnp.int32(inbox.sums.shape[0]), "cluster_dim": CLUSTER_AXIS}
+        last = {"cluster_idx": jnp.int32(inbox.sums.shape[0]), "cluster_dim": SPLIT_AXIS}
         plgpu.async_store_smem(sums, inbox.sums.at[part], inbox.arrived, **last)  # type: ignore[arg-type]
 
 

@@ -27,7 +27,7 @@ class Tiles:
 
     Attributes:
         box: (batch, *spatial), all powers of two, of 64, 128 or 256 pixels.
-        n: 32, 64, 128 or 256.
+        n: 32, 64, 128, 192 or 256.
         k: 32, 64 or 128.
         stages: How many steps' operands shared memory holds.
         consumers: The warpgroups that multiply: several, which one more feeds, or one that feeds
@@ -41,8 +41,8 @@ class Tiles:
         backwards: Whether to start at the end, which is what L2 still holds of a large operand
             that the kernel before this one wrote forwards.
         splits: So many blocks share each tile's steps. Every block then has a single item.
-        sharers: So many blocks, 1 or 2, take neighbouring boxes with the same weights. Each copies
-            a part of those to both, so L2 serves them once.
+        thins: Whether each consumer of the last, partial wave of items gets a block to itself. That
+            wave then ends sooner.
     """
 
     box: tuple[int, ...]
@@ -56,7 +56,7 @@ class Tiles:
     x_bytes: int = 1
     backwards: bool = False
     splits: int = 1
-    sharers: int = 1
+    thins: bool = False
 
     @property
     def rows(self) -> int:
@@ -66,23 +66,13 @@ class Tiles:
     def settings(self) -> dict[str, int]:
         """Those from which the rest follow."""
         crew = {"consumers": self.consumers, "team": self.team, "resident": self.resident}
-        cluster = {"splits": self.splits, "sharers": self.sharers}
-        return {"m": self.rows, "n": self.n, "k": self.k, **crew, **cluster}
-
-    @property
-    def parts(self) -> int:
-        """The neighbouring items that blocks work on together."""
-        return self.splits * self.sharers
+        spread = {"splits": self.splits, "thins": self.thins}
+        return {"m": self.rows, "n": self.n, "k": self.k, **crew, **spread}
 
     @property
     def cluster(self) -> int:
         """The blocks that are launched together."""
-        return min(self.parts, self.blocks)
-
-    @property
-    def multicasts(self) -> bool:
-        """Whether one copy of weights reaches several blocks."""
-        return self.sharers > 1 and self.cluster > 1
+        return min(self.splits, self.blocks)
 
     @property
     def teams(self) -> int:
@@ -110,7 +100,7 @@ class Tiles:
 
     def store_columns(self, itemsize: int) -> int:
         """Results leave in chunks this wide, because a swizzled row has at most 128 bytes."""
-        return min(self.n, 128 // itemsize)
+        return math.gcd(self.n, 128 // itemsize)
 
     def holds_operands(self, itemsize: int) -> bool:
         """Whether registers have room for the four words of each feature, from tile to tile."""
@@ -169,7 +159,7 @@ def box_counts(pixels: tuple[int, ...], box: tuple[int, ...]) -> tuple[int, ...]
 
 def candidates(gemm: Gemm, cores: int) -> Iterator[Tiles]:
     """Every tile shape that fits registers, each with as many stages as fit shared memory."""
-    shapes = itertools.product((128, 64, 256), (128, 64, 256, 32), (128, 64, 32))
+    shapes = itertools.product((128, 64, 256), (128, 64, 256, 32, 192), (128, 64, 32))
     crews = (2, 1), (2, 2), (3, 1), (3, 3)
     for (rows, n, k), (consumers, team), resident in itertools.product(
         shapes, crews, (False, True)
@@ -185,7 +175,7 @@ def candidates(gemm: Gemm, cores: int) -> Iterator[Tiles]:
         blocks = cores - cores % columns if resident else cores
         box = best_box(gemm.pixels, rows)
         whole = Tiles(box, n, k, 0, consumers, team, resident, blocks, gemm.x_bytes, gemm.narrows)
-        for tiles in (whole, *_split(whole, gemm), *_shared(whole, gemm)):
+        for tiles in (whole, *_split(whole, gemm), *_thinned(whole, gemm)):
             fitting = (SMEM_BYTES - tiles.fixed_bytes(gemm)) // tiles.stage_bytes
             if (stages := min(fitting, tiles.most_stages)) >= 3:
                 yield dataclasses.replace(tiles, stages=stages)
@@ -195,18 +185,24 @@ def _split(tiles: Tiles, gemm: Gemm) -> Iterator[Tiles]:
     """The same with its steps shared out evenly, among blocks that would be idle."""
     has_one_sum = not gemm.sums_patches and gemm.x_bytes == 1
     if has_one_sum and (tiles.consumers, tiles.team, tiles.resident) == (2, 1, False):
-        count = math.prod(box_counts(gemm.pixels, tiles.box)) * -(-gemm.features // tiles.n)
-        most = min(_MAX_CLUSTER, int(_CLUSTERED_SHARE * tiles.blocks) // count)
+        most = min(_MAX_CLUSTER, int(_CLUSTERED_SHARE * tiles.blocks) // _items(tiles, gemm))
         for splits in range(2, most + 1):
             if gemm.steps(tiles.k) % splits == 0:
                 yield dataclasses.replace(tiles, splits=splits)
 
 
-def _shared(tiles: Tiles, gemm: Gemm) -> Iterator[Tiles]:
-    """The same for pairs of blocks, if there is enough work to keep L2 busy."""
-    groups = math.prod(box_counts(gemm.pixels, tiles.box)) // tiles.team
-    if not tiles.resident and groups * -(-gemm.features // tiles.n) > tiles.blocks > 1:
-        yield dataclasses.replace(tiles, sharers=2, blocks=tiles.blocks - tiles.blocks % 2)
+def _thinned(tiles: Tiles, gemm: Gemm) -> Iterator[Tiles]:
+    """The same with a thin last wave, if that leaves enough blocks idle."""
+    if tiles.team > 1 and not (tiles.resident or gemm.residual):
+        waves, rest = divmod(_items(tiles, gemm), tiles.blocks)
+        if waves and 0 < rest * tiles.team <= tiles.blocks:
+            yield dataclasses.replace(tiles, thins=True)
+
+
+def _items(tiles: Tiles, gemm: Gemm) -> int:
+    """Before they are split or thinned."""
+    groups = -(-math.prod(box_counts(gemm.pixels, tiles.box)) // tiles.team)
+    return groups * -(-gemm.features // tiles.n)
 
 
 @functools.cache
@@ -231,12 +227,7 @@ def cycles(tiles: Tiles, gemm: Gemm, rates: Rates = RATES) -> float:
     fetch *= 1 + rates.straddling * bool(gemm.channels % min(tiles.k, 64))
     # Large weights strain L2.
     strain = min(gemm.steps(1) * gemm.features / 2**20 / rates.large, 1)
-    from_l2 = (
-        (rows + weight_rows / tiles.sharers)
-        * tiles.k
-        * (rates.fetched + strain * rates.large_weights)
-        / 1024
-    )
+    from_l2 = tiles.stage_bytes * (rates.fetched + strain * rates.large_weights) / 1024
     issue = rates.copy * (tiles.boxes + (not tiles.resident)) + rates.step
     wait = rates.latency / (tiles.stages - 1)
     step = slowest(rates.tensor * multiply, shared, fetch, from_l2, issue, wait)
@@ -253,8 +244,7 @@ def cycles(tiles: Tiles, gemm: Gemm, rates: Rates = RATES) -> float:
     stores += (tiles.team > 1) * rates.stalled * output
     item = slowest(main + stores, arithmetic_cycles(tiles, steps * multiply, output, rates))
 
-    groups = -(-math.prod(box_counts(gemm.pixels, tiles.box)) // tiles.team)
-    waves = -(-groups * -(-gemm.features // tiles.n) // tiles.blocks)
+    waves = -(-_items(tiles, gemm) // tiles.blocks) - tiles.thins * (1 - rates.thinned / tiles.team)
     moved = gemm.moved_bytes / 1024 * rates.memory
     start = rates.launch + tiles.resident * steps * tiles.n * tiles.k / 1024 * rates.preload
     start += (tiles.splits > 1) * rates.cluster + tiles.exchanged_bytes / 1024 * rates.exchanged
