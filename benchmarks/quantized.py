@@ -5,6 +5,7 @@ python -m benchmarks.quantized [ResNet-50] [BERT-base]
 
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ class Job(NamedTuple):
 
 JOBS = (
     Job("ResNet-50", "quantize_function"),
+    Job("ResNet-50", "int8_edges"),
     Job("ResNet-50", "bfloat16"),
     Job("BERT-base", "quantize_function"),
     Job("BERT-base", "nnx.quantize_model"),
@@ -48,15 +50,19 @@ def inputs(network: str) -> np.ndarray:
     return rng.standard_normal((IMAGES, 224, 224, 3), np.float32) * gain + offset
 
 
-def subject(job: Job, x: np.ndarray) -> Callable[..., Any]:
+def subject(job: Job, x: np.ndarray) -> Any:
     """What is timed. With dynamic scales, what is not int8 is bfloat16."""
-    if job.how == "quantize_function":
+    if job.how in ("quantize_function", "int8_edges"):
         with _on_cpu():  # A GPU takes longer to compile the float model than a CPU to run it.
             if job.network == "ResNet-50":
                 model = jb.quantize_function(_model(job.network, np.float32), x[:8])
             else:
                 fn = _model(job.network, jnp.bfloat16)
                 model = jb.quantize_function(fn, x[:2], activations="dynamic")
+        if job.how == "int8_edges":
+            with tempfile.NamedTemporaryFile(suffix=".tflite") as file:
+                jb.tflite.save(model, file.name, int8_edges=True)
+                return jb.tflite.load(file.name)
         return jax.device_put(jax.device_get(model))
     module = _model(job.network, jnp.bfloat16)
     if job.how == "nnx.quantize_model":
@@ -66,18 +72,20 @@ def subject(job: Job, x: np.ndarray) -> Callable[..., Any]:
 
 def prepare(job: Job) -> Callable[[], str]:
     """Quantizes, compiles and checks a model. Gives the function that times it."""
-    on_host = inputs(job.network)
-    x, start = jax.block_until_ready(jax.device_put(on_host)), time.perf_counter()
-    network = subject(job, on_host)
-    made = time.perf_counter()
-    y = np.asarray(network(x), np.float32)[:CHECKED]
+    floats, start = inputs(job.network), time.perf_counter()
+    network = subject(job, floats)
+    takes_bytes = job.how == "int8_edges"
+    on_host = np.asarray(network.inputs[0].quantize(floats)) if takes_bytes else floats
+    x, made = jax.block_until_ready(jax.device_put(on_host)), time.perf_counter()
+    y = np.asarray(network(x))[:CHECKED]
     note = f"made in {made - start:.0f} s, first call {time.perf_counter() - made:.0f} s"
     with _on_cpu(), jb.use_backend("xla"):
-        if job == ("ResNet-50", "quantize_function"):
+        if job.network == "ResNet-50" and job.how != "bfloat16":
             on_cpu = jax.device_put(jax.device_get(network))
             np.testing.assert_array_equal(y, on_cpu(on_host[:CHECKED]))
+        y = np.asarray(network.outputs[0].dequantize(y) if takes_bytes else y, np.float32)
         in_float = jax.jit(lambda model, x: model(x))
-        wanted = np.asarray(in_float(_model(job.network, np.float32), on_host[:CHECKED]))
+        wanted = np.asarray(in_float(_model(job.network, np.float32), floats[:CHECKED]))
     error = np.linalg.norm(y - wanted) / np.linalg.norm(wanted)
     if not error < MOST_ERROR:
         raise AssertionError(f"the result errs by {error:.1%} against float32")

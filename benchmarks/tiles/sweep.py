@@ -33,7 +33,9 @@ _LIKENESS = (
     ("resident", "strip"),
 )
 # A sum as models have it. b counts for nothing, so it can be checked as any other result.
-_SUM = LinearSum(*np.int32([2**22, 1, 2**21, 22]), None, None, np.dtype(np.int8))
+_SUM = LinearSum(
+    np.int32(2**22), np.int32(1), np.int32(2**21), np.int32(22), None, None, np.dtype(np.int8)
+)
 _GPU = "mosaic_gpu"
 
 _card: Any = None

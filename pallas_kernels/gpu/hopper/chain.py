@@ -41,7 +41,7 @@ def chain(
     if x.dtype != jnp.int8 or b.dtype != jnp.int8:
         raise TypeError(f"wgmma reads all bytes as int8, but got {x.dtype} and {b.dtype}")
     others = b.shape[1] if shortcut else 0, len(following.w) if following else 0
-    sizes, layers = Sizes(*x.shape, len(main.w), *others), (shortcut, main, following)
+    sizes, layers = Sizes(len(x), x.shape[1], len(main.w), *others), (shortcut, main, following)
     formulas = _Layers(*(layer and layer.epilogue.formulas[0] for layer in layers))
     pairs = zip(layers, (DEPTH, DEPTH, sizes.following_width), strict=True)
     parameters = [layer and resident.arranged(layer, n, ALIGNMENT) for layer, n in pairs]
@@ -133,7 +133,7 @@ def _work(plan: _Plan, turns: resident.Turns, images: Any, parameters: Any, resu
 
     rows = load_rows(zero) if sizes.loads_ahead else None
     residual = None if sizes.shortcut else load_residual(zero)
-    lax.fori_loop(zero, turns.count, take_turn, (rows, residual))
+    lax.fori_loop(zero, turns.length, take_turn, (rows, residual))
 
 
 def _sum(plan: _Plan, layers: _Layers, rows: Any, residual: Any, column: jax.Array) -> jax.Array:

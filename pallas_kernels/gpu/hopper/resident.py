@@ -46,11 +46,11 @@ class Parameters(NamedTuple):
 
 
 class Turns(NamedTuple):
-    """A warpgroup's items: `count` of them, from `first` on and `step` apart."""
+    """A warpgroup's items: so many, from `first` on and `step` apart."""
 
     first: jax.Array
     step: int
-    count: jax.Array
+    length: jax.Array
 
     def item(self, number: jax.Array) -> jax.Array:
         return self.first + number * self.step
@@ -75,8 +75,8 @@ def arranged(layer: Layer, n: int, word: int, together: int = 1) -> Parameters:
     w = jnp.pad(by_feature(layer.w, n), [(0, 0), (0, -layer.w.shape[1] % DEPTH)])
     w = fragments.as_loaded(w, word).reshape(-1, together * n, w.shape[1] // DEPTH, DEPTH)
     w = w.swapaxes(1, 2).reshape(-1, together * n, DEPTH)
-    rest = jax.tree.map(by_feature, (layer.bias, layer.epilogue.operands))
-    return Parameters(w, *rest, layer.epilogue.table)
+    bias, others = jax.tree.map(by_feature, (layer.bias, layer.epilogue.operands))
+    return Parameters(w, bias, others, layer.epilogue.table)
 
 
 def launch(
@@ -173,10 +173,10 @@ def _start_copies(gmem: Parameters, smem: _Scratch, interpret: bool) -> None:
 
 def _loaded(gmem: Parameters, smem: _Scratch, interpret: bool) -> Parameters:
     copies = iter(smem.by_feature)
-    rest = jax.tree.map(
+    bias, others = jax.tree.map(
         lambda ref: ref[0] if ref.shape == (1,) else next(copies), (gmem.bias, gmem.operands)
     )
     if gmem.table is not None:  # Each warpgroup writes all of it, so none waits for another.
         tables.copy(gmem.table, smem.table, 1, interpret)
     plgpu.barrier_wait(smem.arrived)
-    return Parameters(smem.w[1], *rest, smem.table)
+    return Parameters(smem.w[1], bias, others, smem.table)

@@ -124,7 +124,7 @@ class _Plan:
 def _work(plan: _Plan, turns: resident.Turns, refs: _Refs, formula: Formula) -> None:
     sizes, tiles = plan.sizes, plan.tiles
 
-    @repeat(turns.count)
+    @repeat(turns.length)
     def _(turn: jax.Array) -> None:
         tile, strip, column = unravel(turns.item(turn), sizes.grid(tiles))
         place, first = plan.locate(tile), strip * tiles.strip
@@ -166,13 +166,14 @@ def _slide_pool(
         largest = _across(plan, place, sums)
         if may_be_padding:
             is_inside = (row >= 0) & (row < down.size)
-            largest = jnp.minimum(largest, jnp.where(is_inside, *np.int32([INT32_MAX, INT32_MIN])))
+            most = jnp.where(is_inside, np.int32(INT32_MAX), np.int32(INT32_MIN))
+            largest = jnp.minimum(largest, most)
         return window, largest
 
     def step(row: jax.Array, carried: Any) -> Any:
         (window, above), top = carried, 2 * row - down.before + shared
         window, upper = pooled(window, top, overhangs)
-        upper = jnp.maximum(upper, *above) if shared else upper
+        upper = jnp.maximum(upper, above[0]) if shared else upper
         window, lower = pooled(window, top + 1, overhangs)
         store(row, jnp.maximum(upper, lower))
         return window, [lower] * shared
@@ -201,7 +202,7 @@ def _load(plan: _Plan, refs: _Refs, place: _Place, row: jax.Array) -> jax.Array:
     top, column = row * down.stride - down.before, place.across * across.stride - across.before
     start = (place.image * down.size + top) * across.size + column
     is_inside = ((top >= -i) & (top < down.size - i) for i in range(down.taps))
-    widths = [jnp.where(each, *np.int32([across.size, 0])) for each in is_inside]
+    widths = [jnp.where(each, np.int32(across.size), np.int32(0)) for each in is_inside]
     stretches = [i * across.size for i in range(down.taps)], across.taps, word
     ends = fragments.Ends(column, widths, refs.pad_value)
     return fragments.load(refs.x_gmem, start, *stretches, ends, plan.interpret)
@@ -215,5 +216,5 @@ def _store(
     y = formula(sums if bias is None else sums + bias, operands, None, layer.table)
     pixel, run = (place.image * height + row) * width + place.across, resident.run_of(n)
     start = pixel * (features // run) + divide(at, run)[0]
-    room = jnp.where(place.is_kept, *np.int32([n, 0]))
+    room = jnp.where(place.is_kept, np.int32(n), np.int32(0))
     memory.store_runs(y, run, refs.out_gmem, start, room, False, plan.interpret)

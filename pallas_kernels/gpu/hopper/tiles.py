@@ -215,49 +215,67 @@ def best_box(pixels: tuple[int, ...], rows: int) -> tuple[int, ...]:
 
 def cycles(tiles: Tiles, gemm: Gemm, rates: Rates = RATES) -> float:
     """A model of a launch's time, which is that of its busiest multiprocessor."""
-    rows, steps = tiles.boxes * tiles.rows, gemm.steps(tiles.k) // tiles.splits
-    # Patch sums take an instruction of their own, whose time goes to reading the image again.
-    n = tiles.n + 32 * gemm.sums_patches
-    multiply = rows * n * tiles.k / 4096
-    # Each instruction reads 64 rows of the image and all of the weights from shared memory.
-    shared = (rows // 64 * (64 + n) * tiles.k + tiles.stage_bytes) / 1024 * rates.shared
-    # A short row takes the copy engine as long as one of 128 bytes.
-    weight_rows = (not tiles.resident) * tiles.n
-    fetch = rows * rates.image_row + weight_rows * rates.weight_row
-    fetch *= 1 + rates.straddling * bool(gemm.channels % min(tiles.k, 64))
-    # Large weights strain L2.
-    strain = min(gemm.steps(1) * gemm.features / 2**20 / rates.large, 1)
-    from_l2 = tiles.stage_bytes * (rates.fetched + strain * rates.large_weights) / 1024
-    issue = rates.copy * (tiles.boxes + (not tiles.resident)) + rates.step
-    wait = rates.latency / (tiles.stages - 1)
-    step = slowest(rates.tensor * multiply, shared, fetch, from_l2, issue, wait)
-    main = steps * step
-    if gemm.channels % tiles.k and not tiles.resident:  # Copies that overhang their rows are slow.
-        main += rates.overhang * gemm.steps(gemm.channels) * tiles.n / tiles.splits
-
-    output = output_cycles(tiles.rows * tiles.x_bytes**2, tiles.n, gemm.residual, rates)
-    if tiles.holds_operands(gemm.itemsize):
-        output -= tiles.n * (rates.held_in_sum if gemm.residual else rates.held)
+    steps, main = gemm.steps(tiles.k) // tiles.splits, _steps_cycles(tiles, gemm, rates)
+    output = (
+        tiles.rows * tiles.x_bytes**2 / THREADS * (rates.result + gemm.residual * rates.residual)
+    )
+    held = tiles.holds_operands(gemm.itemsize) * (
+        rates.held_in_sum if gemm.residual else rates.held
+    )
+    output = tiles.n * (output + rates.feature - held) + rates.tile
     columns = tiles.store_columns(gemm.itemsize)
     stores = tiles.team * tiles.rows * tiles.n / columns * (1 + gemm.residual) * rates.result_row
     stores *= 1 + rates.unaligned * bool(gemm.features * gemm.itemsize % 64)
     stores += (tiles.team > 1) * rates.stalled * output
-    item = slowest(main + stores, arithmetic_cycles(tiles, steps * multiply, output, rates))
+    multiply = steps * _multiply_cycles(tiles, gemm)
+    item = slowest(main + stores, _arithmetic_cycles(tiles, multiply, output, rates))
 
-    waves = -(-_items(tiles, gemm) // tiles.blocks) - tiles.thins * (1 - rates.thinned / tiles.team)
+    waves: float = -(-_items(tiles, gemm) // tiles.blocks)
+    if tiles.thins:
+        alone = _steps_cycles(dataclasses.replace(tiles, team=1), gemm, rates)
+        waves -= 1 - rates.thinned * alone / main
     moved = gemm.moved_bytes / 1024 * rates.memory
     start = rates.launch + tiles.resident * steps * tiles.n * tiles.k / 1024 * rates.preload
     start += (tiles.splits > 1) * rates.cluster + tiles.exchanged_bytes / 1024 * rates.exchanged
-    return start + slowest(main + rates.last_output * output + (waves - 1) * item, moved)
+    # Device memory and the multiprocessors hold each other up more than other units do.
+    return start + math.hypot(main + rates.last_output * output + (waves - 1) * item, moved)
 
 
-def output_cycles(rows: int, n: int, residual: bool, rates: Rates) -> float:
-    """What one consumer spends on a tile's output stage."""
-    results = rows * n / THREADS * (rates.result + residual * rates.residual)
-    return results + n * rates.feature + rates.tile
+def _steps_cycles(tiles: Tiles, gemm: Gemm, rates: Rates) -> float:
+    """What an item's steps take, with no output stage beside them."""
+    rows = tiles.boxes * tiles.rows
+    # Each instruction reads 64 rows of the image and all of the weights from shared memory.
+    shared = rows // 64 * (64 + _columns(tiles, gemm)) * tiles.k + tiles.stage_bytes
+    # A short row takes the copy engine as long as one of 128 bytes.
+    fetch = rows * rates.image_row + (not tiles.resident) * tiles.n * rates.weight_row
+    fetch *= 1 + rates.straddling * bool(gemm.channels % min(tiles.k, 64))
+    # Large weights strain L2.
+    strain = min(gemm.steps(1) * gemm.features / 2**20 / rates.large, 1)
+    step = max(
+        rates.tensor * _multiply_cycles(tiles, gemm),
+        shared / 1024 * rates.shared,
+        fetch,
+        tiles.stage_bytes / 1024 * (rates.fetched + strain * rates.large_weights),
+        rates.copy * (tiles.boxes + (not tiles.resident)) + rates.step,
+        rates.latency / (tiles.stages - 1),
+    )
+    # Copies that overhang their rows are slow.
+    overhangs = bool(gemm.channels % tiles.k) and not tiles.resident
+    slow = overhangs * rates.overhang * gemm.steps(gemm.channels) * tiles.n
+    return (gemm.steps(tiles.k) * step + slow) / tiles.splits
 
 
-def arithmetic_cycles(tiles: Tiles, multiply: float, output: float, rates: Rates) -> float:
+def _columns(tiles: Tiles, gemm: Gemm) -> int:
+    """Patch sums take an instruction of their own, whose time goes to reading the image again."""
+    return tiles.n + 32 * gemm.sums_patches
+
+
+def _multiply_cycles(tiles: Tiles, gemm: Gemm) -> float:
+    """A step's rated time on the tensor cores."""
+    return tiles.boxes * tiles.rows * _columns(tiles, gemm) * tiles.k / 4096
+
+
+def _arithmetic_cycles(tiles: Tiles, multiply: float, output: float, rates: Rates) -> float:
     """What a multiprocessor's consumers spend on an item, given what overlaps."""
     if tiles.team > 1:
         shown = rates.two_in_step if tiles.team == 2 else rates.three_in_step
