@@ -169,6 +169,19 @@ def conv(form, known, data):
         "grouped": (pick(form, [2, 3]), size(form, 20), size(form, 20)),
     }[grouping]
     shapes = (size(form, 3), *image, groups * channels), (*kernel, channels, groups * features)
+    return _conv(form, known, data, shapes, groups, options)
+
+
+def narrow_conv(form, known, data):
+    """Few channels in rows of whole words, as a network's first layers have."""
+    kernel, stride = tuple(form.integers(1, 6, 2).tolist()), pick(form, [1, 1, 2])
+    image = kernel[0] + size(form, 30), 4 * stride * int(form.integers(2, 9))
+    channels, features = pick(form, [1, 3, 3, 4, 8, 24, 32]), pick(form, [16, 32, 48, 64])
+    shapes = (size(form, 5), *image, channels), (*kernel, channels, features)
+    return _conv(form, known, data, shapes, 1, {"strides": stride, "padding": "SAME"})
+
+
+def _conv(form, known, data, shapes, groups, options):
     sources = [source(form, shape, pick(form, BYTES)) for shape in shapes]
     pilot, (x, w) = ([draw(rng) for draw in sources] for rng in (known, data))
     given = terms(form, known, x, w, ("x_zero_point", "w_zero_point"))
@@ -257,6 +270,6 @@ MAKERS = [
     matmul,
     map_bytes,
     im2col,
-    conv,
+    narrow_conv,
     sum_pixels,
 ]

@@ -122,6 +122,14 @@ def test_a_layer_that_is_read_twice_or_is_not_pointwise_stays_out(always):
     assert set(ops(jb.tflite.load(n.build(outputs)), *n.samples)) == {"qconv"}
 
 
+def test_a_strided_shortcut_leaves_the_sum_to_a_layer_that_can_chain(always):
+    n = Network()
+    x = n.random((6, 6, 16))
+    y = n.binary("ADD", n.conv(n.conv(x, 16, 3, 2), 32), n.conv(x, 32, stride=2))
+    model = jb.tflite.load(n.build([y, n.conv(y, 16)]))
+    assert ops(model, *n.samples) == ["qconv", "qconv", "chain"]
+
+
 def test_a_layer_belongs_to_one_chain(always):
     n = Network()
     x = n.random((4, 4, 32))
