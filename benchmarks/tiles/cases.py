@@ -115,7 +115,7 @@ def fitted() -> list[Case]:
     drawn += [with_few_tiles() for _ in range(14)]
     counts = {narrow_spatial: 8, pooled_stem: 5, deep_sum: 11, deep_spatial: 4}
     drawn += [case for make, count in counts.items() for case in _of_fair_size(make, count)]
-    return [*map(Case, large_matmuls(12, seed=0)), *drawn]
+    return [*map(Case, large_matmuls(12, seed=0)), *dict.fromkeys(drawn)]
 
 
 def held_out() -> list[Case]:

@@ -32,7 +32,7 @@ def chain_of(case: Case) -> chain_tiles.Sizes:
 
 def pair_of(case: Case) -> conv_stencil_tiles.Layers:
     window = geometry(case.layer.y_shape[1], *case.window)
-    return conv_stencil_tiles.Layers(gemm_of(case.layer), 1, window, int(not case.pools))
+    return conv_stencil_tiles.Layers(gemm_of(case.layer), 1, window, int(not case.pools), True)
 
 
 def ranked(case: Case) -> list[Choice]:

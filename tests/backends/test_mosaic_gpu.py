@@ -272,6 +272,17 @@ def test_the_pipeline_has_no_race(crew, monkeypatch, capfd):
 
 
 @pytest.mark.skipif(ON_HOPPER, reason="the card does not interpret")
+def test_three_chunks_do_not_race_through_two_buffers(monkeypatch, capfd):
+    monkeypatch.setattr(device, "cores", lambda *_: 1)
+    a, b = random_integers(np.random.default_rng(1), (2, 192, 64))
+    stage, oracle = stage_and_oracle("FixedPoint", 2**30, 9)
+    tiles = {"m": 64, "n": 192, "widened": 1, "splits": 1}
+    with without_races(monkeypatch, capfd):
+        y = jb.qmatmul(a, b.T, output=stage, backend="mosaic_gpu", interpret=True, tiles=tiles)
+        assert_same(y, oracle(reference.matmul(a, b.T)))
+
+
+@pytest.mark.skipif(ON_HOPPER, reason="the card does not interpret")
 def test_that_check_finds_a_missing_fence(monkeypatch, capfd):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 

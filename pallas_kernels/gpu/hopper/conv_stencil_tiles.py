@@ -106,7 +106,7 @@ class Layers:
     planes: int
     window: Geometry
     weight_bytes: int
-    rises: bool = True
+    rises: bool
 
     def sizes(self, form: forms.Form) -> Sizes:
         return Sizes(

@@ -358,7 +358,8 @@ def _compute_tile(
             where = box, column + at, (tiles.rows, width), plan.interpret
             if gmem.residual is None:
                 # Waiting here, and not just before the stores, lets those mix with the arithmetic.
-                plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
+                is_newest = chunk == 0 == (tiles.n // width - 1) % buffers  # The last tile's slot.
+                plgpu.wait_smem_to_gmem(0 if is_newest else buffers - 1, wait_read_only=True)
             residual = None if gmem.residual is None else smem.out[1][slot]
 
             def load(ref: Any, held: Any, where: Any = where) -> Any:

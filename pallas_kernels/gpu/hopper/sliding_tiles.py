@@ -83,7 +83,8 @@ def takes(sizes: Sizes) -> bool:
 
 
 def _takes_pairs(axis: Axis) -> bool:
-    return (axis.stride, axis.dilation) == (2, 1) and axis.before + 2 <= axis.taps <= 3
+    is_small = max(axis.before + 2, axis.after + 1) <= axis.taps <= 3
+    return is_small and (axis.stride, axis.dilation) == (2, 1)
 
 
 def candidates(sizes: Sizes, cores: int) -> Iterator[Tiles]:
