@@ -40,8 +40,8 @@ def divide(x: jax.Array, y: jax.Array) -> jax.Array:
 def small_quotient(x: jax.Array, y: jax.Array, ties_even: bool) -> jax.Array:
     """`divide(x, y)` rounded to int32, for a third of its work. NaN gives 0.
 
-    A quotient beyond 256 in size gives only some integer that is as large and below 513. A subnormal x
-    may count as 0.
+    A quotient beyond 256 in size gives only some integer that is as large and below 513. A
+    subnormal x may count as 0.
 
     An approximate quotient tells which tie is nearest. The exact remainder then tells whether the
     true one, as a float32, is below that tie, on it or above it.
