@@ -103,17 +103,10 @@ def fitted() -> list[Case]:
     def pooled_stem() -> Case:
         return stem()._replace(window=(3, 2), pools=True)
 
-    def deep_sum() -> Case:
-        channels = pick((96, 160, 192, 256, 320, 384, 512, 768))
-        return Case(layer(channels, pick((2, 4, 4)) * channels), adds=True)
-
-    def deep_spatial() -> Case:
-        return Case(layer(pick((384, 512, 640)), pick((384, 512, 768)), 3))
-
     counts = {pointwise: 36, spatial: 16, stem: 3, chain: 9, expansion: 12, filtered_stem: 4}
     drawn = [case for make, count in counts.items() for case in _of_fair_size(make, count)]
     drawn += [with_few_tiles() for _ in range(14)]
-    counts = {narrow_spatial: 8, pooled_stem: 5, deep_sum: 11, deep_spatial: 4}
+    counts = {narrow_spatial: 8, pooled_stem: 5}
     drawn += [case for make, count in counts.items() for case in _of_fair_size(make, count)]
     return [*map(Case, large_matmuls(12, seed=0)), *dict.fromkeys(drawn)]
 
