@@ -3,6 +3,7 @@
 import functools
 import inspect
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -316,6 +317,18 @@ def test_quantizing_under_jit_measures_or_fails():
     # A GPU remembers those errors, and they must not come back when the advice is followed.
     for model in (Holder(linear()), unseen):
         assert quantize_model(model, X).layer.x_scale[...] == RANGE
+
+
+def test_an_earlier_programs_error_does_not_fail_a_calibration(monkeypatch):
+    """A CPU raises a callback's error at once, so this leaves one behind as a GPU does."""
+    from jax._src.dispatch import runtime_tokens
+
+    failed = mock.Mock(**{"block_until_ready.side_effect": RuntimeError("an earlier error")})
+    monkeypatch.setattr(runtime_tokens, "output_runtime_tokens", {jax.devices()[0]: failed})
+    with pytest.raises(RuntimeError, match="an earlier error"):
+        jax.effects_barrier()
+    mapped = Holder(linear(), lambda layer, x: jax.vmap(layer)(x))
+    assert quantize_model(mapped, X).layer.x_scale[...] == RANGE
 
 
 class OwnWeightNorm(nnx.WeightNorm):

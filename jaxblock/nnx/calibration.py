@@ -65,6 +65,11 @@ def measured(watcher: Watcher) -> Any:
     return watcher._ends[...] if watcher._tally is None else watcher._tally.settled()
 
 
+@jax.jit
+def _call_nothing() -> None:
+    jax.debug.callback(lambda: None)
+
+
 class _Tally:
     """The ranges of a stack of layers, in NumPy."""
 
@@ -72,9 +77,10 @@ class _Tally:
         self._ends, self._lock, self._calls_back = _no_range(stack), threading.Lock(), False
 
     def settled(self) -> np.ndarray:
-        # On a GPU the barrier raises the error of the last program that called back, again and
-        # again. So it is only for when that program is ours.
         if self._calls_back:
+            # On a GPU the barrier raises the error of the last program that called back, again
+            # and again. An unjitted `vmap` calls back with no program, so one of ours goes last.
+            _call_nothing()
             jax.effects_barrier()
         return self._ends
 
