@@ -21,6 +21,7 @@ from tests.support import (
     stage_and_oracle,
 )
 from tests.targets import (
+    ALL_CASES,
     ON_HOPPER,
     lower_for_gpu,
     needs_gpu_kernels,
@@ -138,12 +139,12 @@ def test_a_split_layer_can_be_mapped(monkeypatch):
 # On 7 blocks, each of these has a last wave of one or two items.
 THINNED = [
     ((1, 5, 192, 32), (1, 1, 32, 24), {"m": 64, "n": 32, "k": 32, "team": 2}),
-    ((3, 128, 1, 400), (1, 1, 400, 2900), {"m": 128, "n": 128, "team": 2}),
+    ((3, 128, 1, 400), (1, 1, 400, 2700), {"m": 128, "n": 128, "team": 2}),
     ((11, 16, 16, 256), (3, 3, 256, 192), {"m": 64, "n": 192, "team": 3}),
 ]
 
 
-@pytest.mark.parametrize("case", THINNED if ON_HOPPER else THINNED[:1], ids=str)
+@pytest.mark.parametrize("case", THINNED if ON_HOPPER or ALL_CASES else THINNED[:1], ids=str)
 def test_a_thin_last_wave_changes_no_value(case, monkeypatch):
     monkeypatch.setattr(device, "cores", lambda *_: 7)
     monkeypatch.setattr(hopper, "interpreted", lambda tiles: tiles)

@@ -11,6 +11,7 @@ import jaxblock as jb
 from jaxblock.ops import fused, operands
 from pallas_kernels.geometry import out_shape
 from tests import reference
+from tests.bounds import within_bounds
 from tests.support import assert_same, random_integers, scaling_stage
 from tests.targets import ALL_CASES, ON_HOPPER, needs_gpu_kernels, pretend, run
 
@@ -48,7 +49,7 @@ def spread(acc, kind="double", dtype=np.int8):
 @pytest.mark.parametrize(
     ("number", "case"), list(enumerate(ALONE if ON_HOPPER or ALL_CASES else ALONE[:3])), ids=str
 )
-def test_sliding_changes_no_value(number, case):
+def test_sliding_changes_no_value(number, case, monkeypatch):
     *shapes, options, tiles = case
     x, w, terms, acc = layer_and_sums(number, *shapes, options, (0, -128, 5)[number % 3])
     kind, dtype = ("double", "single", "even")[number % 3], (np.int8, np.uint8)[number % 2]
@@ -59,10 +60,11 @@ def test_sliding_changes_no_value(number, case):
     )
     options = options | {"tiles": {"sliding": 1, **tiles}, "backend": "mosaic_gpu", "table": table}
     layer = functools.partial(jb.qconv, **terms, **options)
-    if number % 3 == 1:  # A traced stage has several formulas.
-        assert_same(run("mosaic_gpu", lambda x, s: layer(x, w, output=s), x, stage), expected)
-    else:
-        assert_same(run("mosaic_gpu", functools.partial(layer, output=stage), x, w), expected)
+    with within_bounds(monkeypatch):
+        if number % 3 == 1:  # A traced stage has several formulas.
+            assert_same(run("mosaic_gpu", lambda x, s: layer(x, w, output=s), x, stage), expected)
+        else:
+            assert_same(run("mosaic_gpu", functools.partial(layer, output=stage), x, w), expected)
 
 
 def conv_and_pool(x, w, terms, stage, options, window, padding, table=None, **tiles):
@@ -91,14 +93,15 @@ POOLED = [
 
 
 @pytest.mark.parametrize("case", POOLED if ON_HOPPER or ALL_CASES else POOLED[:3], ids=str)
-def test_pooling_the_sums_gives_the_pool_of_the_bytes(case):
+def test_pooling_the_sums_gives_the_pool_of_the_bytes(case, monkeypatch):
     *shapes, options, window, padding, tiles = case
     x, w, terms, acc = layer_and_sums(7, *shapes, options, w_zero_point=3 * (window[0] == 2))
     stage, oracle = spread(acc)
     layers = conv_and_pool(x, w, terms, stage, options, window, padding, sliding=1, **tiles)
     padded = np.pad(oracle(acc), [NONE, *padding, NONE], constant_values=-128)
     expected = np.lib.stride_tricks.sliding_window_view(padded, window, (1, 2))[:, ::2, ::2]
-    assert_same(run("mosaic_gpu", layers, x), expected.max((-2, -1)))
+    with within_bounds(monkeypatch):
+        assert_same(run("mosaic_gpu", layers, x), expected.max((-2, -1)))
 
 
 def test_sums_are_pooled_only_if_their_order_is_that_of_their_bytes():

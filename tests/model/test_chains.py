@@ -10,6 +10,7 @@ import jaxblock as jb
 from jaxblock.backends import choice
 from jaxblock.model import profiling
 from pallas_kernels.gpu.hopper import chain_tiles
+from tests.bounds import within_bounds
 from tests.model.networks import Network
 from tests.support import assert_same
 from tests.targets import (
@@ -88,7 +89,8 @@ def test_a_chain_gives_what_its_layers_do(case, always, monkeypatch):
     n, outputs = block(*sizes, side=29 if ON_HOPPER else 9, activation=(None, "relu")[sizes[2] > 0])
     model, expected = loaded(n, outputs, runtime)
     assert ops(model, *n.samples) == ["chain"]
-    assert_all_same(run("mosaic_gpu", model, *n.samples), expected)
+    with within_bounds(monkeypatch):
+        assert_all_same(run("mosaic_gpu", model, *n.samples), expected)
 
 
 def test_a_chain_is_called_at_once_and_under_vmap(always):
