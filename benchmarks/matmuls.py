@@ -1,4 +1,4 @@
-"""Twenty large matmuls that the tiles' cost model has never seen, beside XLA's bare int8 dot."""
+"""Twenty large matmuls that the tiles' cost model is not fitted to, beside XLA's bare int8 dot."""
 
 import functools
 import statistics
