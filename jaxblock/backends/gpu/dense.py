@@ -12,7 +12,7 @@ from jaxblock.backends.gpu import epilogues
 from jaxblock.backends.problems import Contraction, ContractionArrays, is_per_row
 from jaxblock.backends.target import Target
 from jaxblock.quantization import Float64Scale, wide
-from pallas_kernels.geometry import Geometry, reads_padding, tap_count
+from pallas_kernels.geometry import reads_padding, tap_count
 from pallas_kernels.gpu import forms
 from pallas_kernels.gpu.forms import Choice, Form
 from pallas_kernels.gpu.tiles import ALIGNMENT, Card, Gemm
@@ -32,7 +32,6 @@ class Call(NamedTuple):
     w: jax.Array
     bias: jax.Array | None
     residual: jax.Array | None
-    geometry: Geometry
     epilogue: Any
     w_zero_point: jax.Array | None
     pad_value: jax.Array | None
@@ -103,17 +102,15 @@ def call(
         epilogue = epilogues.epilogue(stage, arrays.table, addition, roundings, interpret)
     if folds_bias:
         epilogue, bias = epilogues.folded(epilogue, bias, gemm.features, roundings), None
+    meets_padding = form.slides or (not form.rows and reads_padding(gemm.geometry))
     return Call(
         _image(arrays, layer, form, interpret),
         _weights(arrays, layer, form),
         bias,
         None if residual is None else residual.reshape(*gemm.pixels, gemm.features),
-        gemm.geometry,
         epilogue,
         arrays.w_zero_point if form.planes == 1 else None,
-        arrays.pad_value
-        if form.slides or (not form.rows and reads_padding(gemm.geometry))
-        else None,
+        arrays.pad_value if meets_padding else None,
         lambda: _tap_sums(arrays, layer, form),
         upper,
         gemm,

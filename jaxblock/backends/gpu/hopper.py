@@ -40,11 +40,11 @@ def _launch(call: dense.Call, tiles: Any, interpret: bool) -> jax.Array:
 
     if call.gemm.unfolding:
         return _slide(call, (), tiles, interpret)
-    bias = call.bias
+    bias, geometry = call.bias, call.gemm.geometry
     if call.pad_value is not None:  # The copy engine pads with zeros, and the bias makes up for it.
-        table = borders.corrections(call.geometry, call.tap_sums(), call.pad_value)
+        table = borders.corrections(geometry, call.tap_sums(), call.pad_value)
         bias = table if bias is None else table + bias[None]
-    how = call.geometry, call.epilogue, interpreted(tiles) if interpret else tiles, interpret
+    how = geometry, call.epilogue, interpreted(tiles) if interpret else tiles, interpret
     return implicit_gemm(call.x, call.w, bias, call.residual, *how, call.w_zero_point, call.x_upper)
 
 

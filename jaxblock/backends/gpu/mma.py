@@ -27,7 +27,8 @@ def _launch(call: dense.Call, tiles: Tiles, interpret: bool) -> jax.Array:
 
     if interpret:  # Its warpgroups would only take turns on the CPU.
         tiles = dataclasses.replace(tiles, warpgroups=1)
-    arrays, how = (call.x, call.w, call.bias, call.residual), (call.geometry, call.epilogue, tiles)
+    arrays = call.x, call.w, call.bias, call.residual
+    how = call.gemm.geometry, call.epilogue, tiles
     return implicit_gemm(*arrays, *how, interpret, call.w_zero_point, call.pad_value)
 
 
