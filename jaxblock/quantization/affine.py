@@ -29,7 +29,10 @@ def quantize(
     if dtype == jnp.int32:
         checks.integers("zero_point", zero_point, 0, 0, "; int32 tensors have no zero point")
     x = _reals("x", x)
-    return _quantize(x, *parameters(x.shape, scale, zero_point, dtype, axis), dtype, rounding)
+    scale, zero_point = parameters(x.shape, scale, zero_point, dtype, axis)
+    # A traced zero point is unchecked, so a quotient of any size may matter.
+    is_small = dtype.itemsize == 1 and not checks.is_traced(zero_point)
+    return _quantize(x, scale, zero_point, dtype, rounding, is_small)
 
 
 def dequantize(
@@ -78,11 +81,17 @@ def choose_quantization(
         return _choose(low, high, dtype, symmetric)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _quantize(
-    x: jax.Array, scale: jax.Array, zero_point: jax.Array, dtype: np.dtype, rounding: str
+    x: jax.Array,
+    scale: jax.Array,
+    zero_point: jax.Array,
+    dtype: np.dtype,
+    rounding: str,
+    is_small: bool,
 ) -> jax.Array:
-    if (limits := np.iinfo(dtype)).bits == 8:
+    limits = np.iinfo(dtype)
+    if is_small:
         total = floats.small_quotient(x, scale, rounding == "even") + zero_point
     else:
         steps = _ROUNDINGS[rounding](floats.divide(jnp.where(jnp.isnan(x), 0, x), scale))

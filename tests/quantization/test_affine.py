@@ -51,6 +51,15 @@ def test_bytes_near_every_tie_and_whole_step_at_any_scale(zero_point, rounding):
     assert_same(jb.quantize(x, scale, zero_point, rounding=rounding), expected)
 
 
+def test_a_traced_zero_point_outside_the_dtype_still_saturates():
+    x, zero_point = (
+        np.float32([[-1e9, -1e3, -300, 0, 900, 1e9]] * 3),
+        np.int32([200, -1000, 2**31 - 1]),
+    )
+    y = jax.jit(lambda zero_point: jb.quantize(x, 1.0, zero_point, axis=0))(zero_point)
+    assert_same(y, np.int8(np.clip(np.int64(x) + zero_point[:, None], -128, 127)))
+
+
 def test_every_pixel_value_quantizes_as_in_numpy():
     x = np.arange(256, dtype=np.float32) / np.float32(127.5) - 1
     assert_same(jax.jit(lambda x: jb.quantize(x, 2 / 255))(x), expected_quantized(x, 2 / 255, 0))
