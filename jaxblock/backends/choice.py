@@ -43,6 +43,11 @@ class Plan:
     config: Hashable
     skipped: dict[str, str]
 
+    @property
+    def tiles(self) -> dict[str, int] | None:
+        """The `tiles=` that makes the same choice, or None if the call's kernel takes none."""
+        return getattr(self.config, "settings", None)
+
     def __str__(self) -> str:
         how = f"{self.backend}{' (interpreted)' if self.interpret else ''}"
         reasons = "".join(f"\n    not {name}: {why}" for name, why in self.skipped.items())

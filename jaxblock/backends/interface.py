@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Any
 
 from jaxblock.backends.problems import Problem
 from jaxblock.backends.target import Target
@@ -34,11 +34,6 @@ class Operation:
     run: Callable[[Any, Any, Any, bool], Any]
     most_mapped: Callable[[Any], int | None] = _nothing
     saving: Callable[[Any], float] = lambda config: 0
-
-
-def declining(reason: str) -> Operation:
-    """An operation that takes no problem."""
-    return Operation(why_not=lambda *_: reason, run=cast(Any, _nothing))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

@@ -213,7 +213,10 @@ def with_tiles(problem: Contraction, tiles: Mapping[str, int] | None, backend: s
         raise TypeError(f"tiles must map names to integers, as {{'n': 128}} does, not {tiles!r}")
     names = [name for name, each in BACKENDS.items() if each.has_tiles]
     if backend not in names:
-        raise ValueError(f"tiles needs backend={' or '.join(map(repr, names))}, not {backend!r}")
+        raise ValueError(
+            f"tiles needs backend={' or '.join(map(repr, names))}, not {backend!r}; "
+            "give it in the same call, as use_backend does not count"
+        )
     if problem.groups > 1:
         raise ValueError(f"tiles is for dense layers, but this has {problem.groups} groups")
     return dataclasses.replace(problem, tiles=tuple(tiles.items()))

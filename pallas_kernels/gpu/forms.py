@@ -25,6 +25,9 @@ from pallas_kernels.patches import Patches
 
 _MOST_CHANNELS = 256  # Rows this long gain nothing from another form.
 SLIDING_DEPTH = 64  # A sliding form's channels are a multiple of this.
+# These settings can be had only where the tiles suit the count of multiprocessors. Each is given
+# with the value that turns it off.
+_SPREADING = {"splits": 1, "thins": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,12 +76,20 @@ def first_with(wanted: Sequence[tuple[str, int]], choices: Sequence[Choice]) -> 
     for place, (name, value) in enumerate(wanted):
         if name not in names:
             raise ValueError(f"tiles has no setting {name!r}; there are {', '.join(names)}")
-        each = [(choice, choice.settings.get(name)) for choice in choices]
+        each = [(choice, choice.settings.get(name, _SPREADING.get(name))) for choice in choices]
         if not (choices := [choice for choice, own in each if own == value]):
             values = sorted({int(own) for _, own in each if own is not None})
             given = f" with {dict(wanted[:place])}" if place else ""
-            raise ValueError(f"tiles has {name}={value}, but this layer{given} allows {values}")
+            allows = f"allows {values}" if values else "has no such setting"
+            hint = "; that depends on the batch, and on any vmap" * (name in _SPREADING)
+            raise ValueError(f"tiles has {name}={value}, but this layer{given} {allows}{hint}")
     return choices[0]
+
+
+def needs_cores(wanted: Sequence[tuple[str, int]]) -> bool:
+    """Whether a card's multiprocessors decide if these settings can be had."""
+    off = _SPREADING | {"resident": 0}
+    return any(value != off.get(name, value) for name, value in wanted)
 
 
 def ranked(layer: Gemm, planes: int, may_widen: bool, card: Card) -> list[Choice]:

@@ -176,18 +176,55 @@ def test_a_caller_can_choose_tiles(backend):
     rng = np.random.default_rng(0)
     a, b = rng.integers(-128, 128, (2, 70, 70), np.int8)
     layer = functools.partial(jb.qmatmul, backend=backend, interpret=True)
-    best = jb.explain(layer, a, b)[0].config.cut.settings
+    best = jb.explain(layer, a, b)[0].tiles
     wanted = {"n": 32 if best["n"] > 32 else 64, "k": 64}
-    settings = jb.explain(layer, a, b, tiles=wanted)[0].config.cut.settings
+    settings = jb.explain(layer, a, b, tiles=wanted)[0].tiles
     assert settings == settings | wanted
-    assert jb.explain(layer, a, b, tiles=settings)[0].config.cut.settings == settings
+    assert jb.explain(layer, a, b, tiles=settings)[0].tiles == settings
     assert_same(layer(a, b, tiles=wanted), reference.matmul(a, b))
+
+
+@needs_gpu_kernels
+def test_only_a_dense_layer_on_a_gpu_has_tiles():
+    depthwise = np.ones((3, 3, 1, X.shape[-1]), np.int8)
+    options = {"groups": X.shape[-1], "backend": "mosaic_gpu", "interpret": True}
+    assert jb.explain(jb.qconv, X, depthwise, **options)[0].tiles is None
+    assert jb.explain(jb.qconv, X, W, backend="xla")[0].tiles is None
+
+
+@needs_gpu_kernels
+@pytest.mark.parametrize(
+    ("sizes", "tiles"),
+    [
+        ((64, 8192, 32), {"splits": 2}),
+        ((2**16 + 2**12, 2048, 32), {"thins": 1, "m": 64, "team": 2}),
+        ((4096, 256, 1024), {"resident": 1, "n": 32}),
+    ],
+    ids=str,
+)
+def test_the_interpreter_takes_the_tiles_that_a_card_does(sizes, tiles):
+    a, b = (jax.ShapeDtypeStruct(shape, np.int8) for shape in (sizes[:2], sizes[1:]))
+    layer = functools.partial(jb.qmatmul, backend="mosaic_gpu", tiles=tiles)
+    with pretend("NVIDIA H100 80GB HBM3"):
+        (on_card,) = jb.explain(layer, a, b)
+    assert jb.explain(layer, a, b, interpret=True)[0].tiles == on_card.tiles
+
+
+@needs_gpu_kernels
+@pytest.mark.parametrize("tiles", [{"splits": 1}, {"thins": 0}], ids=str)
+def test_turning_off_what_the_sliding_kernel_lacks_keeps_that_kernel(tiles):
+    x, w = jax.ShapeDtypeStruct((256, 224, 224, 3), np.int8), np.ones((7, 7, 3, 64), np.int8)
+    options = {"strides": 2, "padding": 3, "output": jb.FixedPoint(2**30, 9), "tiles": tiles}
+    with pretend("NVIDIA H100 80GB HBM3"):
+        assert jb.explain(jb.qconv, x, w, backend="mosaic_gpu", **options)[0].tiles["sliding"]
 
 
 @needs_gpu_kernels
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
+        ({"tiles": {"splits": 7}}, "allows .1.*; that depends on the batch, and on any vmap"),
+        ({"tiles": {"sliding": 0, "strip": 4}, "output": jb.FixedPoint(2**30, 9)}, "no such set"),
         ({"tiles": {"rows": 64}}, "no setting 'rows'; there are m, n, k, consumers, "),
         ({"tiles": {"m": 256, "n": 256}}, r"n=256, but this layer with .*256. allows .32, 64."),
         ({"tiles": (64, 64)}, "must map names to integers"),

@@ -112,8 +112,7 @@ SPLIT = [
 
 
 @pytest.mark.parametrize("case", SPLIT if ON_HOPPER else SPLIT[:2], ids=str)
-def test_splitting_the_steps_among_blocks_changes_no_value(case, monkeypatch):
-    monkeypatch.setattr(device, "cores", lambda *_: H100.cores)
+def test_splitting_the_steps_among_blocks_changes_no_value(case):
     rng, (x_shape, w_shape, tiles, adds) = np.random.default_rng(5), case
     x, w = random_integers(rng, x_shape), random_integers(rng, w_shape)
     options = {"padding": w_shape[0] // 2, "x_zero_point": -128}
@@ -127,8 +126,7 @@ def test_splitting_the_steps_among_blocks_changes_no_value(case, monkeypatch):
     assert_same(run("mosaic_gpu", functools.partial(jb.qconv, **options), x, w), expected)
 
 
-def test_a_split_layer_can_be_mapped(monkeypatch):
-    monkeypatch.setattr(device, "cores", lambda *_: H100.cores)
+def test_a_split_layer_can_be_mapped():
     rng = np.random.default_rng(6)
     a, b = random_integers(rng, (3, 5, 256)), random_integers(rng, (3, 256, 32))
     layer = functools.partial(jb.qmatmul, backend="mosaic_gpu", tiles={"splits": 2, "k": 128})

@@ -13,6 +13,7 @@ from jaxblock.backends.interface import Operation
 from jaxblock.backends.problems import Contraction, ContractionArrays
 from jaxblock.backends.target import Target
 from jaxblock.quantization.wide import WideStage
+from pallas_kernels.gpu import forms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,13 @@ class Config:
     cut: Any
     roundings: tuple[str | None, ...]
     folds_bias: bool
+
+    @property
+    def settings(self) -> dict[str, int] | None:
+        """What `tiles=` would take to make this choice, if the layer is dense."""
+        if not isinstance(self.cut, forms.Choice):
+            return None
+        return {name: int(value) for name, value in self.cut.settings.items()}
 
 
 def operation(gemm: dense.Kernel) -> Operation:
@@ -64,7 +72,9 @@ def configure(gemm: dense.Kernel, problem: Contraction, target: Target, interpre
     roundings = epilogues.shortcuts(problem.stage, problem.facts)
     if problem.groups == 1:
         folds_bias = epilogues.can_fold(problem, roundings)
-        return Config(dense.choose(problem, gemm.card(target, interpret)), roundings, folds_bias)
+        # The interpreter's card is small, but must take whatever tiles a real one does.
+        card = gemm.card(target, interpret and not forms.needs_cores(problem.tiles))
+        return Config(dense.choose(problem, card), roundings, folds_bias)
     # A stencil's sums start from the bias at no cost.
     cores = device.cores(target, interpret)
     in_bytes = not problem.has_w_zero_point
