@@ -4,10 +4,11 @@ It needs no GPU. It prints the values for pallas_kernels/gpu/hopper/rates.py, an
 the model's choice over the best that was timed, on the fitted cases and on those held out.
 """
 
+import argparse
 import collections
 import json
 import statistics
-import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,6 +64,8 @@ def read(path: Path) -> Iterator[tuple[Case, list[Timed], Timed | None]]:
                 main = _cycles(kernels, lambda kind: kind in _MODELLED + _SLIDING)
                 cycles = main, _around(case, choice), _all(kernels)
                 found.append(Timed(_model(case, choice), *cycles, choice.form.slides))
+            else:
+                warnings.warn(f"{case} has a time for {settings}, which is no choice", stacklevel=1)
         if found:
             yield case, found, apart
 
@@ -153,8 +156,8 @@ def losses(data: Any, *rates: Any) -> dict[str, dict[Case, float]]:
     return found
 
 
-def main(path: Path = TIMES) -> None:
-    data, held_out = list(read(Path(path))), set(cases.held_out())
+def main(path: Path) -> None:
+    data, held_out = list(read(path)), set(cases.held_out())
     used = [row for row in data if row[0] not in held_out]
     copied = [(case, [each for each in timed if not each.slides]) for case, timed, _ in used]
     single = [timed for case, timed in copied if timed and case.kernel == "gemm"]
@@ -175,4 +178,6 @@ def main(path: Path = TIMES) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])  # type: ignore[arg-type]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("times", nargs="?", type=Path, default=TIMES)
+    main(parser.parse_args().times)

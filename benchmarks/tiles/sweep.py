@@ -4,13 +4,13 @@ Processes compile side by side, and take turns on the card. A line of the result
 the nanoseconds of each kernel under each choice. For fused layers, it also has them one by one.
 """
 
+import argparse
 import collections
 import dataclasses
 import functools
 import json
 import multiprocessing
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -160,4 +160,6 @@ def main(path: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out")
+    main(parser.parse_args().out)
