@@ -4,6 +4,7 @@ A tile's rows are a box of output pixels. For each filter tap, the copy engine f
 the image, shifted, and fills what lies outside with zeros. No patch matrix is ever stored.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -13,7 +14,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -102,15 +102,10 @@ def implicit_gemm(
         def compute(turn: pipeline.Turn) -> None:
             # Branching any later lets the compiler merge the epilogues' starts, and spill.
             tile = functools.partial(_compute_tile, plan, gmem, smem, out_gmem, turn)
-            work = functools.partial(epilogue.branch, gmem.choice, tile)
-            if tiles.thins:  # One that has no share must still pass the stages on.
-                idle = functools.partial(turn.each_step, lambda *_: None)
-                lax.cond(plan.has_share(turn.item, turn.member), work, idle)
-            else:
-                work()
+            epilogue.branch(gmem.choice, tile)
 
         roles = [functools.partial(role, plan, gmem, smem) for role in (_preload, _fetch, _prepare)]
-        work = pipeline.Work(*roles, compute)  # type: ignore[call-arg, arg-type]
+        work = pipeline.Work(*roles, compute, plan.has_share)  # type: ignore[call-arg, arg-type]
         pipeline.run(smem.ring, tiles, plan.items, steps, work)
 
     buffers = functools.partial(memory.box_buffers, interpret=interpret)
@@ -301,6 +296,15 @@ def _load_residual(
         memory.load_box(gmem.residual, index, smem.out, slot, barrier, plan.interpret)
 
 
+def _caching_operands(plan: _Plan, gmem: _Inputs, column: jax.Array) -> contextlib.ExitStack:
+    """Nothing hides a team's waits for L2, so it fills the L1 cache while it multiplies."""
+    stack, tiles = contextlib.ExitStack(), plan.tiles
+    if tiles.team > 1 and not (tiles.resident or plan.interpret):
+        for ref in filter(operands.is_per_feature, jax.tree.leaves(gmem.operands)):
+            stack.enter_context(memory.caching(ref, column, tiles.n))
+    return stack
+
+
 def _compute_tile(
     plan: _Plan, gmem: _Inputs, smem: _Scratch, out_gmem: Any, turn: pipeline.Turn, formula: Formula
 ) -> None:
@@ -324,12 +328,13 @@ def _compute_tile(
             plgpu.wgmma(accs[1], smem.x[1].at[at + tiles.team], w_smem)
         plgpu.wgmma(accs[0], x_smem, w_smem)
 
-    acc, *others = memory.accumulate(
-        [shape] * tiles.x_bytes if smem.ones is None else [shape, (tiles.rows, LEAST_N)],
-        None if smem.inbox else start,
-        lambda *accs: turn.each_step(functools.partial(multiply, accs)),
-        plan.interpret,
-    )
+    with _caching_operands(plan, gmem, column):
+        acc, *others = memory.accumulate(
+            [shape] * tiles.x_bytes if smem.ones is None else [shape, (tiles.rows, LEAST_N)],
+            None if smem.inbox else start,
+            lambda *accs: turn.each_step(functools.partial(multiply, accs)),
+            plan.interpret,
+        )
     width = tiles.store_columns(itemsize)
     buffers = tiles.store_buffers(itemsize, gmem.residual is not None)
     first_slot = turn.consumer * buffers

@@ -5,8 +5,9 @@ for a `RefUnion`, whose members it does not alias, and for a copy that starts at
 Apart from these and `instructions`, a kernel is the same code on the card and in the interpreter.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -27,8 +28,10 @@ from pallas_kernels.gpu.epilogue import WORDS
 from pallas_kernels.gpu.tiles import THREADS
 
 WGMMA = plgpu.Layout.WGMMA
+_SCALAR = plgpu.Layout.WG_SPLAT(())
 
 _FIRST_FREE_BARRIER = 8  # Pallas has one for the block, and one for each warpgroup.
+_SECTOR_WORDS = 8  # What a load brings into the L1 cache.
 
 
 def box_buffers(
@@ -144,7 +147,7 @@ def meet(team: jax.Array, members: int, interpret: bool) -> None:
     if interpret:
         return
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WG_SPLAT(()),))
+    @plgpu.inline_mgpu(arg_types=(_SCALAR,))
     def inline(_: Any, number: Any) -> None:
         ptx, void = f"bar.sync $0, {members * THREADS};", ir.Type.parse("!llvm.void")
         llvm.inline_asm(void, [number.registers.item()], ptx, "r,~{memory}", has_side_effects=True)
@@ -212,6 +215,40 @@ def gather_words(
         return [vector.shuffle(a, b, [word, WORDS + word]) for word in range(WORDS)]
 
     return _gather(table_gmem, first, columns, load_pair)
+
+
+@contextlib.contextmanager
+def caching(table_gmem: Any, first: jax.Array, count: int) -> Iterator[None]:
+    """Brings `count` entries of a table into the L1 cache while the block runs. It has no twin.
+
+    PTX's prefetch to L1 gains nothing, so each thread loads a word. The assembler would drop a load
+    that nothing reads, so afterwards the word decides on a hint, which changes no value.
+    """
+    words = math.prod(table_gmem.shape[1:])
+
+    @plgpu.inline_mgpu(
+        arg_types=(instructions.READ_ONLY, _SCALAR),
+        return_type=plgpu.ShapeDtypeStruct((), jnp.int32, layout=_SCALAR),
+    )
+    def load(_: Any, table: Any, start: Any) -> Any:
+        start = start.registers.item()
+        i32, thread = start.type, arith.andi(mgpu.thread_idx(), mgpu.c(THREADS - 1, start.type))
+        ahead = arith.muli(thread, mgpu.c(_SECTOR_WORDS, i32))
+        at = arith.addi(start, arith.minui(ahead, mgpu.c(count * words - 1, i32)))
+        address = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(table), [at], i32)
+        ptx = "ld.global.ca.b32 $0, [$1];"
+        word = llvm.inline_asm(i32, [address], ptx, "=r,l", has_side_effects=True)
+        return mgpu.FragmentedArray.splat(word, (), is_signed=True)
+
+    @plgpu.inline_mgpu(arg_types=(instructions.READ_ONLY, _SCALAR))
+    def read(_: Any, table: Any, word: Any) -> None:
+        ptx = "{ .reg .pred p; setp.eq.b32 p, $0, 0x5A5A5A5B; @p prefetch.global.L2 [$1]; }"
+        given = [word.registers.item(), mgpu.utils.memref_ptr(table)]
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), given, ptx, "r,l", has_side_effects=True)
+
+    word = load(table_gmem, first * words)
+    yield
+    read(table_gmem, word)
 
 
 def _gathered(table_gmem: Any, first: jax.Array, columns: int) -> jax.Array:

@@ -28,6 +28,10 @@ def _by_box(operand: jax.Array, tiles: Tiles) -> jax.Array:
     return split.reshape(math.prod(counts), tiles.rows)
 
 
+def is_per_feature(operand_gmem: Any) -> bool:
+    return operand_gmem.shape != (1,) and operand_gmem.shape[1:] in ((), (WORDS,))
+
+
 def load(
     operand_gmem: Any,
     box: jax.Array | None,

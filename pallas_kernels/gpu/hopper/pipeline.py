@@ -72,12 +72,14 @@ class Work(NamedTuple):
         prepare: Runs first in each consumer, given (its first item, its place, its place in its
             team). The item may be past the last. What it returns stays in registers.
         compute: Finishes one tile.
+        has_share: If the last wave is thin, whether (an item, a place in a team) has a tile.
     """
 
     preload: Callable[[jax.Array], None]
     fetch: Callable[[jax.Array], Callable[[jax.Array, jax.Array, Any], None]]
     prepare: Callable[[jax.Array, jax.Array, jax.Array], Any]
     compute: Callable[[Turn], None]
+    has_share: Callable[[jax.Array, jax.Array], jax.Array] | None = None
 
 
 def launch(
@@ -146,7 +148,7 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
 
     team, member = divide(warpgroup, tiles.team)
 
-    def consume(held: Any, own_turn: jax.Array) -> None:
+    def consume(compute: Callable[[Turn], None], held: Any, own_turn: jax.Array) -> None:
         turn = own_turn * teams + team
 
         def each_step(multiply: Multiply, first: Any = 0, count: int = steps) -> None:
@@ -165,7 +167,7 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
 
         item = block + turn * blocks
         following = item + teams * blocks
-        work.compute(Turn(item, following, own_turn, warpgroup, member, each_step, held))
+        compute(Turn(item, following, own_turn, warpgroup, member, each_step, held))
 
     @pl.when(warpgroup == tiles.consumers)
     def _producer() -> None:
@@ -180,9 +182,20 @@ def run(ring: Ring, tiles: Tiles, items: int, steps: int, work: Work) -> None:
     def _consumer() -> None:
         plgpu.set_max_registers(_REGISTERS[tiles.consumers][1], action="increase")
         held = work.prepare(block + team * blocks, warpgroup, member)
-        repeat(divide(turns - team + teams - 1, teams)[0])(functools.partial(consume, held))
+        own = divide(turns - team + teams - 1, teams)[0]
+        idles = None
+        if tiles.thins and work.has_share:
+            idles = ~work.has_share(block + (turns - 1) * blocks, member)
+            own -= idles.astype(jnp.int32)
+        repeat(own)(functools.partial(consume, work.compute, held))
+        if idles is not None:  # As a branch within the loop, this makes some epilogues spill.
+            pl.when(idles)(lambda: consume(_pass_stages_on, held, own))
         # A launch does not end before its copies do, so only shared memory has to outlast them.
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _pass_stages_on(turn: Turn) -> None:
+    turn.each_step(lambda *_: None)
 
 
 def _run_alone(
