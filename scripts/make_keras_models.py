@@ -79,6 +79,7 @@ def write_answers(path: Path) -> None:
 
 
 if __name__ == "__main__":
+    Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
     for name in sys.argv[2:] or NAMES:
         if not (path := Path(sys.argv[1], f"{name}.tflite")).exists():
             path.write_bytes(converted(name))
