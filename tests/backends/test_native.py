@@ -96,6 +96,22 @@ def test_ragged_depthwise_lines_of_five_taps(x_shape, kernel, kind, options):
     check(np.random.default_rng(0), x_shape, (*kernel, 1, groups), kind, groups=groups, **options)
 
 
+@pytest.mark.parametrize(
+    ("x_shape", "kernel", "options"),
+    [
+        ((5, 7, 7, 40), (3, 3), {"padding": 1}),
+        ((2, 3, 301, 9), (3, 3), {"padding": [(0, 2), (4, 5)]}),
+        ((3, 40, 1, 33), (3, 3), {"padding": 1}),
+        ((3, 15, 21, 20), (3, 3), {"padding": 3, "strides": 2, "dilation": 2}),
+        ((2, 4, 5, 9, 8), (3, 1, 3), {"padding": (1, 0, 1)}),
+    ],
+    ids=["short lines", "long lines", "one column", "dilated", "3-D"],
+)
+def test_nine_taps_slide_across_padding_but_not_across_lines(x_shape, kernel, options):
+    rng, groups = np.random.default_rng(0), x_shape[-1]
+    check(rng, x_shape, (*kernel, 1, groups), "none", groups=groups, **options)
+
+
 @pytest.mark.parametrize("channels", [1826, 1828])
 def test_the_largest_3x3_sums_on_either_side_of_the_transforms_limit(channels):
     x, w = np.full((1, 8, 8, channels), -128, np.int8), np.full((3, 3, channels, 2), 127, np.int8)

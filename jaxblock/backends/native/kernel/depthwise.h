@@ -111,28 +111,33 @@ __attribute__((noinline)) void convolve_any(const Chunk chunk, const Finish& fin
   }
 }
 
-// If the window slides by one tap, it loads only its last column.
+// If the window slides by one tap, it loads only its last column, until the line ends. A short line
+// is mostly the starts of its runs, so a run goes on from the one before it.
 template <bool Slides, typename Finish>
 __attribute__((noinline)) void convolve_nine(const Chunk chunk, const Finish& finisher) {
   const Finish finish = finisher;
   const Halves w[] = {chunk.w[0], chunk.w[1], chunk.w[2], chunk.w[3], chunk.w[4]};
-  const int64_t step = chunk.windows.step;
-  for (int64_t run = 0, row = 0; run < chunk.runs.count; ++run) {
-    const auto starts = load<std::array<const int8_t*, 9>>(&chunk.runs.starts[run * 9]);
+  const int64_t step = chunk.windows.step, width = chunk.x.out, runs = chunk.runs.count;
+  const int64_t* lengths = chunk.runs.lengths.get();
+  const int8_t* const* starts = chunk.runs.starts.get();
+  Halves left{}, middle{}, lower{};
+  Shorts last{};
+  int64_t line_end = -(chunk.first % width);
+  for (int64_t run = 0, row = 0; run < runs; ++run, starts += 9) {
     int64_t at = chunk.channel;
-    auto tap = [&](int i) { return widen(starts[i] + at); };
-    Halves left, middle, lower;
-    Shorts last;
     auto load_two_columns = [&] {
+      auto tap = [&](int i) { return widen(starts[i] + at); };
       left = interleave(tap(0), tap(3)), middle = interleave(tap(1), tap(4));
       last = tap(7), lower = interleave(tap(6), last);
     };
-    if (Slides) load_two_columns();
-    for (const int64_t end = row + chunk.runs.lengths[run]; row < end; at += step) {
+    if (Slides && row >= line_end) load_two_columns(), line_end += width;
+    const int8_t *top = starts[2], *centre = starts[5], *bottom = starts[8];
+    for (const int64_t end = row + lengths[run]; row < end; at += step) {
       if (!Slides) load_two_columns();
-      prefetch_next_line(starts[8] + at);
-      const Shorts corner = tap(8);
-      const Halves right = interleave(tap(2), tap(5)), next = interleave(last, corner);
+      prefetch_next_line(bottom + at);
+      const Shorts corner = widen(bottom + at);
+      const Halves right = interleave(widen(top + at), widen(centre + at));
+      const Halves next = interleave(last, corner);
       Halves sums = dot_pairs(dot_pairs(chunk.bias, left, w[0]), middle, w[1]);
       sums = dot_pairs(dot_pairs(dot_pairs(sums, lower, w[3]), right, w[2]), next, w[4]);
       finish(row++, sums);
