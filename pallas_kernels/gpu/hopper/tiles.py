@@ -192,8 +192,11 @@ def _split(tiles: Tiles, gemm: Gemm) -> Iterator[Tiles]:
 
 
 def _thinned(tiles: Tiles, gemm: Gemm) -> Iterator[Tiles]:
-    """The same with a thin last wave, if that leaves enough blocks idle."""
-    if tiles.team > 1 and not (tiles.resident or gemm.residual):
+    """The same with a thin last wave, if that leaves enough blocks idle.
+
+    The pipeline gives a block's last item to all its consumers, so they must be one team.
+    """
+    if 1 < tiles.team == tiles.consumers and not (tiles.resident or gemm.residual):
         waves, rest = divmod(_items(tiles, gemm), tiles.blocks)
         if waves and 0 < rest * tiles.team <= tiles.blocks:
             yield dataclasses.replace(tiles, thins=True)
