@@ -196,7 +196,7 @@ def _thinned(tiles: Tiles, gemm: Gemm) -> Iterator[Tiles]:
 
     The pipeline gives a block's last item to all its consumers, so they must be one team.
     """
-    if 1 < tiles.team == tiles.consumers and not (tiles.resident or gemm.residual):
+    if tiles.teams == 1 and tiles.team > 1 and not (tiles.resident or gemm.residual):
         waves, rest = divmod(_items(tiles, gemm), tiles.blocks)
         if waves and 0 < rest * tiles.team <= tiles.blocks:
             yield dataclasses.replace(tiles, thins=True)
